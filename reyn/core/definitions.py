@@ -1,0 +1,173 @@
+"""What people define in files, as the log holds it. Skills are in `skill.py`."""
+
+import re
+from typing import Any, Literal
+
+from msgspec import Struct
+
+NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,31}\Z")
+NAME_RULE = "1 to 32 of a-z, 0-9, '_' and '-', starting with a letter or digit"
+NOTE_NAME = re.compile(r"[^\W_][\w-]{0,63}\Z")
+DEFAULT_AGENT = "default"
+MAX_TEXT_BYTES = 1_000_000
+
+TOOL_NAMES = (
+    *("read_file", "glob", "grep", "write_file", "edit_file", "delete_file", "exec"),
+    *("web_fetch", "web_search", "remember", "recall", "forget"),
+    *("spawn_agent", "spawn_session", "create_topology"),
+    *("delegate_to_agent", "run_skill", "mcp", "ask_user", "lint"),
+)
+POLICIES = ("file.read", "file.write", "exec", "web.fetch", "web.search", "mcp", "python.unsafe")
+BUDGETS = tuple(
+    f"{period}_{unit}"
+    for unit in ("tokens", "cost_usd")
+    for period in ("per_chain", "per_agent", "daily", "monthly")
+)
+
+TopologyKind = Literal["network", "team", "pipeline"]
+Policy = Literal["allow", "ask", "deny"]
+
+
+class Value(Struct, frozen=True, omit_defaults=True):
+    """Immutable, and encoded as a map without its defaults, so a stored default must never change."""
+
+
+class Definition(Value, frozen=True, tag_field="definition"):
+    @property
+    def key(self) -> str:
+        """`kind/name`. A newer definition with the same key replaces this one."""
+        raise NotImplementedError
+
+
+class Profile(Definition, frozen=True, tag="profile"):
+    name: str
+    role: str = ""
+    created_at: str = ""
+    allowed_skills: tuple[str, ...] | None = None
+    model: str | None = None
+    capability_profile: str | None = None
+
+    @property
+    def key(self) -> str:
+        return f"agent/{self.name}"
+
+
+class Topology(Definition, frozen=True, tag="topology"):
+    name: str
+    kind: TopologyKind
+    members: tuple[str, ...]
+    leader: str | None = None
+    profiles: dict[str, str] = {}
+
+    @property
+    def key(self) -> str:
+        return f"topology/{self.name}"
+
+
+class Capabilities(Value, frozen=True):
+    """An allow list of None means everything. `mcp_*` name a server, or one tool as `server__tool`."""
+
+    tool_allow: tuple[str, ...] | None = None
+    tool_deny: tuple[str, ...] = ()
+    skill_allow: tuple[str, ...] | None = None
+    skill_deny: tuple[str, ...] = ()
+    mcp_allow: tuple[str, ...] | None = None
+    mcp_deny: tuple[str, ...] = ()
+
+
+class CapabilityProfile(Definition, frozen=True, tag="capability_profile"):
+    name: str
+    description: str = ""
+    capabilities: Capabilities = Capabilities()
+
+    @property
+    def key(self) -> str:
+        return f"capability_profile/{self.name}"
+
+
+class Note(Definition, frozen=True, tag="note"):
+    """A memory note: private to `agent`, or shared when that is empty. `text` has no outer white space."""
+
+    name: str
+    description: str = ""
+    text: str = ""
+    agent: str = ""
+
+    @property
+    def key(self) -> str:
+        return f"note/{self.agent}/{self.name}"
+
+
+class Approval(Value, frozen=True):
+    """An "always" answer. `subject` is `agent:<name>:<id>` or `skill:<name>:<digest>`."""
+
+    subject: str
+    permission: str
+    scope: str
+
+
+class Approvals(Definition, frozen=True, tag="approvals"):
+    entries: tuple[Approval, ...] = ()
+
+    @property
+    def key(self) -> str:
+        return "approvals/"
+
+
+class McpTool(Value, frozen=True):
+    name: str
+    description: str = ""
+    schema: dict[str, Any] = {}
+
+
+class McpServer(Definition, frozen=True, tag="mcp_server"):
+    name: str
+    tools: tuple[McpTool, ...] = ()
+
+    @property
+    def key(self) -> str:
+        return f"mcp_server/{self.name}"
+
+
+class ModelSpec(Value, frozen=True):
+    """What decisions need to know of a model. Addresses, keys and options stay out of the log."""
+
+    name: str  # its key in `Settings.models`
+    model: str
+    tool_mode: Literal["native", "json"] = "native"
+    max_tokens: int = 4096
+    context_window: int = 32_768
+    input_usd_per_token: float | None = None
+    output_usd_per_token: float | None = None
+    timeout_seconds: float = 60.0
+
+
+class Budget(Value, frozen=True):
+    hard_limit: float
+    warn_ratio: float = 0.8
+
+
+class Settings(Definition, frozen=True, tag="settings"):
+    agent_id: str = "reyn"
+    model: str = "standard"
+    models: dict[str, ModelSpec] = {}  # holds `model`, every class, and every model that a profile names
+    max_agent_hops: int = 3
+    max_router_iterations: int = 10
+    max_calls_per_chain: int = 500
+    max_phase_visits: int = 25
+    max_phase_retries: int = 2
+    max_act_turns_per_phase: int = 10
+    max_skill_depth: int = 8
+    chain_seconds: float = 60.0
+    llm_max_retries: int = 3
+    max_depth: int = 10
+    max_children: int = 20
+    on_limit: Literal["interactive", "unattended", "auto_extend"] = "interactive"
+    auto_extend_times: int = 1
+    budgets: dict[str, Budget] = {}  # by the names in BUDGETS
+    permissions: dict[str, Policy] = {}  # by the names in POLICIES; absent means "ask"
+    wording: int = 0  # which wording of the prompts the writing release used
+
+    @property
+    def key(self) -> str:
+        return "settings/"

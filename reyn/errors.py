@@ -1,0 +1,37 @@
+"""Errors meant for people. Each message names the cause and the fix; each class has an exit code."""
+
+
+class ReynError(Exception):
+    """The work failed."""
+
+    exit_code = 1
+
+
+class UsageError(ReynError):
+    """A bad argument, an unknown name or a request past a stated limit."""
+
+    exit_code = 2
+
+
+class FileError(UsageError):
+    """A file that cannot be used as it stands."""
+
+    def __init__(self, path: str, line: int | None, problem: str) -> None:
+        super().__init__(path, line, problem)
+        self.path, self.line, self.problem = path, line, problem
+
+    def __str__(self) -> str:
+        where = f"{self.path}:{self.line}" if self.line else self.path
+        return f"{where}: {self.problem}"
+
+
+class StoreError(ReynError):
+    """The log is locked, damaged or cannot be written."""
+
+    exit_code = 3
+
+
+class AnswerNeeded(ReynError):
+    """The work cannot go on until a person answers an open question."""
+
+    exit_code = 4

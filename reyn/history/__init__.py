@@ -1,0 +1,1 @@
+"""Reading the log: events, state, cost, replay, rewind, traces and exports."""

@@ -1,0 +1,1 @@
+"""Files that people edit, read in; readable views, written out."""
