@@ -1,0 +1,133 @@
+"""The log on the operating system's files."""
+
+import errno
+import fcntl
+import io
+import os
+import sys
+from pathlib import Path
+
+from eventstore._disk import Disk, File
+from eventstore._segmented import SegmentedLog
+
+
+class FileLog(SegmentedLog):
+    """The log in the folder `root`. A reader takes no lock, and creates and changes nothing."""
+
+    def __init__(self, root: Path, *, write: bool = True) -> None:
+        super().__init__(OsDisk(root), write)
+
+
+def _sync(descriptor: int, *, folder: bool = False) -> None:
+    if sys.platform == "darwin":
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # fsync there stops at the drive's cache
+    elif folder:
+        os.fsync(descriptor)
+    else:
+        os.fdatasync(descriptor)
+
+
+def _sync_path(path: Path, *, folder: bool) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        _sync(descriptor, folder=folder)
+    finally:
+        os.close(descriptor)
+
+
+def _make_folder(path: Path) -> None:
+    if not path.is_dir():
+        _make_folder(path.parent)
+        path.mkdir(0o700, exist_ok=True)
+        _sync_path(path.parent, folder=True)
+
+
+class _OsFile:
+    def __init__(self, path: Path, flags: int) -> None:
+        self._file = io.FileIO(os.open(path, os.O_WRONLY | flags, 0o600), "w")
+
+    def write(self, offset: int, data: bytes) -> None:
+        written = os.pwrite(self._file.fileno(), data, offset)
+        while written < len(data):
+            written += os.pwrite(self._file.fileno(), memoryview(data)[written:], offset + written)
+
+    def truncate(self, size: int) -> None:
+        self._file.truncate(size)
+
+    def sync(self) -> None:
+        _sync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class OsDisk(Disk):
+    segment_bytes = 1 << 20
+
+    def __init__(self, root: Path) -> None:
+        self.place = str(root)
+        self._root = Path(root).absolute()
+        self._lock: int | None = None
+
+    def lock(self) -> bool:
+        # The lock is on the folder itself: a lock file invites deletion, which would let a second writer in.
+        wal = self._root / "wal"
+        if not wal.is_dir():
+            _make_folder(wal)
+            _sync_path(self._root.parent, folder=True)  # the caller may have just made the root
+        descriptor = os.open(wal, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            os.close(descriptor)
+            if isinstance(error, BlockingIOError):
+                return False
+            raise
+        self._lock = descriptor
+        return True
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough while a forked child shares it
+            os.close(self._lock)
+            self._lock = None
+
+    def salt(self) -> bytes:
+        return os.urandom(4)
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return sorted(os.listdir(self._root / folder))
+        except FileNotFoundError:
+            return []
+
+    def read(self, path: str, offset: int = 0, size: int = -1) -> bytes | None:
+        try:
+            with io.FileIO(self._root / path) as file:
+                file.seek(offset)
+                return file.read(size)
+        except FileNotFoundError:
+            return None
+
+    def flush(self, path: str) -> None:
+        try:
+            _sync_path(self._root / path, folder=False)
+        except OSError as error:
+            if error.errno not in (errno.EROFS, errno.EINVAL):  # read-only media have nothing to sync
+                raise
+
+    def open(self, path: str) -> File:
+        return _OsFile(self._root / path, 0)
+
+    def create(self, path: str) -> File:
+        _make_folder((self._root / path).parent)
+        return _OsFile(self._root / path, os.O_CREAT | os.O_TRUNC)
+
+    def rename(self, path: str, to: str) -> None:
+        os.replace(self._root / path, self._root / to)
+
+    def remove(self, path: str) -> None:
+        (self._root / path).unlink(missing_ok=True)
+
+    def sync_folder(self, folder: str) -> None:
+        _sync_path(self._root / folder, folder=True)
