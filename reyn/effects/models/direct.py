@@ -1,0 +1,159 @@
+"""The thin transport, for plain OpenAI-compatible servers."""
+
+import json
+import os
+import ssl
+from collections.abc import AsyncIterator
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import h11
+import msgspec
+
+from reyn.effects.models import failures
+from reyn.effects.models.connections import Connection, Origin, Pool
+from reyn.effects.models.failures import Failed
+from reyn.effects.models.reply import Reply
+from reyn.effects.models.target import BODY_OPTIONS, Target
+
+MAX_RESPONSE_BYTES = 64_000_000  # a stream spends some 250 bytes on each token
+MAX_ERROR_BYTES = 65_536
+NETWORK_ERRORS = (OSError, h11.RemoteProtocolError)
+
+
+class Direct:
+    def __init__(self) -> None:
+        self._pool = Pool()
+
+    async def send(self, target: Target, fields: dict[str, Any], reply: Reply) -> None:
+        origin, host, path = _address(target.api_base)
+        options = {name: value for name, value in target.options.items() if name in BODY_OPTIONS}
+        model = target.model.removeprefix("openai/")
+        body = msgspec.json.encode(
+            {"model": model, **fields, **options, **target.options.get("extra_body", {})}
+        )
+        request = _request(target, host, path, len(body))
+        connection = self._pool.take(origin)
+        while True:
+            reused = connection is not None
+            connection = connection or await self._connect(target, origin)
+            try:
+                return await _receive(target, connection, await connection.send(request, body), reply)
+            except NETWORK_ERRORS as error:
+                if reply.finish_reason:
+                    return None  # only the usage is lost
+                # A server may close an idle connection just as it is used again. That is no attempt.
+                if connection.answered or not reused:
+                    raise failures.broken(str(error)) from error
+            finally:
+                self._pool.release(origin, connection)
+            connection = None
+
+    async def probe(self, target: Target) -> None:
+        """Connect, and send nothing."""
+        (await self._connect(target, _address(target.api_base)[0])).abort()
+
+    async def _connect(self, target: Target, origin: Origin) -> Connection:
+        try:
+            return await self._pool.connect(origin)
+        except ssl.SSLCertVerificationError as error:
+            raise failures.untrusted(target, error.verify_message) from error
+        except OSError as error:
+            # asyncio's own wording has the address in it, and addresses stay out of the log.
+            detail = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else None
+            raise failures.unreachable(target, detail or error.strerror or "") from error
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+@lru_cache(maxsize=64)
+def _address(api_base: str) -> tuple[Origin, str, str]:
+    url = urlsplit(api_base)
+    secure = url.scheme == "https"
+    origin = Origin(url.hostname or "", url.port or (443 if secure else 80), secure)
+    return origin, url.netloc, quote(url.path.rstrip("/"), safe="/%:@") + "/chat/completions"
+
+
+def _request(target: Target, host: str, path: str, length: int) -> h11.Request:
+    headers = {
+        "host": host,
+        "content-type": "application/json",
+        "accept-encoding": "identity",
+        "user-agent": "reyn",
+    }
+    if target.key:
+        headers["authorization"] = f"Bearer {target.key}"
+    headers |= {
+        str(name).lower(): str(value) for name, value in target.options.get("extra_headers", {}).items()
+    }
+    headers["content-length"] = str(length)
+    try:
+        return h11.Request(method="POST", target=path, headers=list(headers.items()))
+    except (h11.LocalProtocolError, UnicodeError):
+        fix = f"has a header that HTTP cannot carry. Keep each of {target.setting}.extra_headers to a line of ASCII."
+        raise Failed("fatal", fix) from None
+
+
+async def _receive(target: Target, connection: Connection, response: h11.Response, reply: Reply) -> None:
+    headers = {name.decode(): value.decode("latin-1") for name, value in response.headers}
+    if response.status_code != 200:
+        error = bytearray()
+        while len(error) < MAX_ERROR_BYTES and (piece := await connection.read()):
+            error += piece
+        raise failures.refused(target, response.status_code, error.decode(errors="replace"), headers)
+    if not headers.get("content-type", "").lower().startswith("text/event-stream"):
+        _add(target, b"".join([piece async for piece in _body(connection)]), reply)
+        if not reply.finish_reason:
+            raise failures.malformed("it has no message")
+        return
+    async for data in _events(connection):
+        if data == b"[DONE]":
+            reply.finish_reason = reply.finish_reason or "stop"
+        else:
+            _add(target, data, reply)
+    if not reply.finish_reason:
+        raise failures.broken()
+
+
+async def _body(connection: Connection) -> AsyncIterator[bytes]:
+    size = 0
+    while piece := await connection.read():
+        size += len(piece)
+        if size > MAX_RESPONSE_BYTES:
+            raise failures.too_large(MAX_RESPONSE_BYTES)
+        yield piece
+
+
+async def _events(connection: Connection) -> AsyncIterator[bytes]:
+    """The data of each server-sent event."""
+    unfinished = bytearray()
+    data: list[bytearray] = []
+    async for piece in _body(connection):
+        unfinished += piece
+        if b"\n" not in piece:
+            continue
+        *lines, unfinished = unfinished.split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                data.append(line[5:])
+            elif not line.strip():
+                if event := b"\n".join(data).strip():
+                    yield event
+                data = []
+
+
+def _add(target: Target, raw: bytes, reply: Reply) -> None:
+    text = raw.decode("utf-8-sig", errors="replace")
+    try:
+        data = json.loads(text)  # msgspec refuses the half of a surrogate pair that a chunk may end with
+        error = data.get("error")
+    except (ValueError, AttributeError, RecursionError):
+        raise failures.malformed(text) from None
+    if error:
+        code = error.get("code") if isinstance(error, dict) else None
+        failed = failures.refused(target, code if code in range(400, 600) else 500, json.dumps(error), {})
+        failed.billed, failed.status = True, 0  # the request had been accepted
+        raise failed
+    reply.add(data)

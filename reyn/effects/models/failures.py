@@ -1,0 +1,130 @@
+"""What went wrong with an attempt, whether another could help, and what the user should change."""
+
+import math
+import os
+import re
+import time
+from collections.abc import Mapping
+from typing import Literal
+
+from reyn.core.ports import ModelFailure
+from reyn.effects.models.target import Target
+
+Kind = Literal["transient", "overflow", "fatal"]
+
+MAX_MESSAGE_CHARACTERS = 800
+MAX_RETRY_AFTER_SECONDS = 3600.0
+MIN_SECRET_CHARACTERS = 6  # hiding a shorter value would only garble the message
+
+OVERFLOW = re.compile(
+    r"context[ _]?(length|window|size|limit)|maximum context|(prompt|input) is too long"
+    r"|exceeds the maximum number of tokens|maximum (model|prompt) length",
+    re.IGNORECASE,
+)
+NO_CREDIT = re.compile(r"insufficient_quota|credit balance", re.IGNORECASE)
+SECRET_VARIABLE = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")
+
+
+class Failed(Exception):
+    """Ends an attempt. `status` is that of the provider's refusal, if there was one."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        fix: str,
+        detail: str = "",
+        *,
+        billed: bool = False,
+        status: int = 0,
+        retry_after_seconds: float | None = None,
+    ) -> None:
+        super().__init__(fix)
+        self.kind, self.fix, self.detail = kind, fix, detail
+        self.billed, self.status, self.retry_after_seconds = billed, status, retry_after_seconds
+
+    def result(self, target: Target) -> ModelFailure:
+        message = f"{target.setting} ({target.model}) {self.fix}"
+        if self.detail:
+            message += f" Detail: {_without_secrets(self.detail, target)}"
+        # Cut only after hiding, so that no part of a key is left. The text may end up in a terminal.
+        words = message[:MAX_MESSAGE_CHARACTERS].split()
+        message = "".join(c if c.isprintable() else "\ufffd" for c in " ".join(words))
+        return ModelFailure(self.kind, message, self.retry_after_seconds, self.billed)
+
+
+def refused(target: Target, status: int, detail: str, headers: Mapping[str, str]) -> Failed:
+    """Classify an HTTP error. `headers` has lower-case names."""
+    kind: Kind = "fatal"
+    setting = target.setting
+    if status == 402 or NO_CREDIT.search(detail):
+        fix = f"has no credit left. Add some, or change {setting}."
+    elif status in (401, 403) and target.key_variable:
+        fix = f"refused the key. Check {target.key_variable}, which {setting}.api_key_env names."
+    elif status in (401, 403):
+        fix = f"wants a valid key. Check the provider's key variable, or name one in {setting}.api_key_env."
+    elif status == 413 or (status != 429 and OVERFLOW.search(detail)):
+        kind, fix = "overflow", f"cannot take a request this long. Check {setting}.context_window."
+    elif status in (408, 409, 425, 429) or (status >= 500 and status != 501):
+        kind, fix = "transient", "is busy or failing. Try again later."
+    elif status in (404, 405) or status < 400:
+        fix = f"was not found. Check the model's name and api_base in {setting}."
+    else:
+        fix = f"refused the request. Check the model's name, tool_mode and options in {setting}."
+    return Failed(
+        kind,
+        fix,
+        f"HTTP {status}: {detail}",
+        billed=status in (408, 504, 524),  # a gateway gave up waiting; the model may have gone on
+        status=status,
+        retry_after_seconds=_retry_after(headers) if kind == "transient" else None,
+    )
+
+
+def unreachable(target: Target, detail: str) -> Failed:
+    check = f"that its server is running at {target.setting}.api_base" if target.api_base else "the network"
+    return Failed("transient", f"cannot be reached. Check {check}.", detail)
+
+
+def untrusted(target: Target, detail: str) -> Failed:
+    fix = f"has a certificate that is not trusted. Check {target.setting}.api_base, or set SSL_CERT_FILE."
+    return Failed("fatal", fix, detail)
+
+
+def broken(detail: str = "") -> Failed:
+    return Failed("transient", "broke off its reply. Try again.", detail, billed=True)
+
+
+def timed_out(seconds: float) -> Failed:
+    fix = f"did not finish within {seconds:g}s. Try again, or raise safety.timeout.llm_call_seconds."
+    return Failed("transient", fix, billed=True)
+
+
+def too_large(limit_bytes: int) -> Failed:
+    return Failed("fatal", f"sent more than {limit_bytes:,} bytes. Lower its max_tokens.", billed=True)
+
+
+def malformed(detail: str) -> Failed:
+    return Failed(
+        "fatal", "sent something that is not a chat completion. Check its api_base.", detail, billed=True
+    )
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    from email.utils import mktime_tz, parsedate_tz
+
+    value = headers.get("retry-after", "")
+    try:
+        date = parsedate_tz(value)
+        seconds = mktime_tz(date) - time.time() if date else float(value)
+    except (ValueError, OverflowError):
+        return None
+    return None if math.isnan(seconds) else min(max(seconds, 0.0), MAX_RETRY_AFTER_SECONDS)
+
+
+def _without_secrets(text: str, target: Target) -> str:
+    # litellm finds keys in the environment by itself, so `target` does not know them all.
+    ambient = (value.strip() for name, value in os.environ.items() if SECRET_VARIABLE.search(name))
+    for secret in sorted({*target.secrets, *ambient, target.api_base or ""}, key=len, reverse=True):
+        if len(secret) >= MIN_SECRET_CHARACTERS or (secret and secret == target.key):
+            text = text.replace(secret, "[hidden]")
+    return text

@@ -1,0 +1,188 @@
+"""Builds a Completion from chat-completions data, whole or in chunks. Both transports feed it."""
+
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+from reyn.core.definitions import MAX_TEXT_BYTES
+from reyn.core.ports import Completion, ModelRequest, ToolCall
+from reyn.effects.models import failures
+
+MAX_OPAQUE_BYTES = 16_000_000
+MAX_OPAQUE_DEPTH = 32
+MAX_CALLS = 1000
+BYTES_PER_TOKEN = 3  # low for English, so that an estimate errs towards the budget's safe side
+
+# Every other key is opaque. `annotations` and `audio` are for reading: providers refuse them as input.
+MESSAGE_KEYS = frozenset(
+    ("role", "content", "refusal", "tool_calls", "function_call", "annotations", "audio", "index")
+)
+CALL_KEYS = frozenset(("id", "index", "type", "function"))
+# Opaque strings under these keys are streamed in pieces. Any other, such as a signature, comes whole.
+PIECEWISE_KEYS = frozenset(("reasoning_content", "reasoning", "thinking", "text", "summary"))
+
+
+class _Pieces(list[str]):
+    """A string that is still arriving; adding to a `str` each time would take quadratic time."""
+
+
+class _Call:
+    def __init__(self) -> None:
+        self.id = ""
+        self.name = ""
+        self.arguments: list[str] = []
+        self.opaque: dict[str, Any] = {}
+
+
+class Reply:
+    def __init__(self, on_text: Callable[[str], None]) -> None:
+        self.finish_reason: str | None = None
+        self.usage: dict[str, Any] = {}
+        self._on_text = on_text
+        self._text: list[str] = []
+        self._calls: list[_Call] = []
+        self._by_index: dict[int, _Call] = {}
+        self._by_id: dict[tuple[int, str], _Call] = {}
+        self._opaque: dict[str, Any] = {}
+        self._text_bytes = 0
+        self._opaque_bytes = 0
+
+    def add(self, data: dict[str, Any]) -> None:
+        """Take one streamed chunk, or a whole response."""
+        try:
+            text = self._add(data)
+        except (AttributeError, LookupError, TypeError, RecursionError) as error:
+            raise failures.malformed(f"{type(error).__name__}: {error}") from error
+        if text:
+            self._on_text(_valid(text))
+
+    def _add(self, data: dict[str, Any]) -> str:
+        if data.get("usage"):
+            self.usage = {**data["usage"]}
+        if not data.get("choices"):
+            return ""
+        choice = data["choices"][0]
+        self.finish_reason = choice.get("finish_reason") or self.finish_reason
+        whole = not choice.get("delta")
+        message = choice.get("delta") or choice.get("message") or {}
+        if whole and message:
+            self.finish_reason = self.finish_reason or "stop"
+        text = message.get("content") or message.get("refusal") or ""
+        if isinstance(text, list):
+            text = "".join(part.get("text", "") for part in text)
+        self._text.append(self._counted(text))
+        for position, fragment in enumerate(message.get("tool_calls") or ()):
+            self._add_call(len(self._calls) if whole else fragment.get("index", position), fragment)
+        self._add_opaque(self._opaque, message, MESSAGE_KEYS)
+        return str(text)
+
+    def _add_call(self, index: int, fragment: dict[str, Any]) -> None:
+        # Some providers give every call index 0, so a new id starts a new call too.
+        call_id = str(fragment.get("id") or "")
+        call = self._by_id.get((index, call_id)) or self._by_index.get(index)
+        if call is None or (call_id and call.id and call_id != call.id):
+            if len(self._calls) == MAX_CALLS:
+                raise failures.malformed(f"more than {MAX_CALLS} tool calls")
+            call = _Call()
+            self._calls.append(call)
+        self._by_index[index] = call
+        if call_id and not call.id:
+            call.id = self._counted(call_id)
+            self._by_id[index, call_id] = call
+        function = fragment.get("function") or {}
+        call.name = call.name or self._counted(function.get("name") or "")
+        arguments = function.get("arguments")
+        if arguments is not None:
+            call.arguments.append(
+                self._counted(arguments if isinstance(arguments, str) else json.dumps(arguments))
+            )
+        self._add_opaque(call.opaque, fragment, CALL_KEYS)
+
+    def _add_opaque(self, into: dict[str, Any], source: dict[str, Any], known: frozenset[str]) -> None:
+        extra = {key: value for key, value in source.items() if key not in known and value is not None}
+        if extra:
+            self._opaque_bytes += len(json.dumps(extra))
+            if self._opaque_bytes > MAX_OPAQUE_BYTES:
+                raise failures.too_large(MAX_OPAQUE_BYTES)
+            _merge(into, extra)
+
+    def _counted(self, text: str) -> str:
+        self._text_bytes += len(text.encode(errors="replace"))
+        if self._text_bytes > MAX_TEXT_BYTES:
+            raise failures.too_large(MAX_TEXT_BYTES)
+        return text
+
+    def completion(self, request: ModelRequest) -> Completion:
+        calls: dict[str, ToolCall] = {}
+        for call in self._calls:
+            call_id = _valid(call.id)
+            if not call_id or call_id in calls:  # a result finds its call by id alone
+                call_id = f"call_{os.urandom(8).hex()}"
+            arguments = _valid("".join(call.arguments))
+            calls[call_id] = ToolCall(call_id, _valid(call.name), arguments, _loggable(call.opaque))
+        counts: list[Any] = [self.usage.get("prompt_tokens"), self.usage.get("completion_tokens")]
+        estimated = not (all(type(count) is int and 0 <= count < 2**32 for count in counts) and any(counts))
+        if estimated:
+            sent = json.dumps([request.messages, request.tools], ensure_ascii=False).encode()
+            counts = [
+                len(sent) // BYTES_PER_TOKEN + 1,
+                min(self._text_bytes // BYTES_PER_TOKEN + 1, request.max_tokens),
+            ]
+        return Completion(
+            text=_valid("".join(self._text)),
+            calls=tuple(calls.values()),
+            input_tokens=counts[0],
+            output_tokens=counts[1],
+            estimated=estimated,
+            truncated=self.finish_reason == "length",
+            opaque=_loggable(self._opaque),
+        )
+
+
+def _merge(into: dict[str, Any], more: dict[str, Any]) -> None:
+    for key, value in more.items():
+        held = into.get(key)
+        if isinstance(value, str) and key in PIECEWISE_KEYS and isinstance(held, str | _Pieces):
+            into[key] = held = _Pieces([held]) if isinstance(held, str) else held
+            held.append(value)
+        elif isinstance(value, dict) and isinstance(held, dict):
+            _merge(held, value)
+        elif isinstance(value, list) and type(held) is list:
+            for item in value:
+                if held and _continues(held[-1], item):
+                    _merge(held[-1], item)
+                else:
+                    held.append(item)
+        elif value or key not in into:
+            into[key] = value
+
+
+def _continues(block: Any, piece: Any) -> bool:
+    """Whether `piece` is more of a block of reasoning, which its signature ends."""
+    return (
+        isinstance(block, dict)
+        and isinstance(piece, dict)
+        and not block.get("signature")
+        and not PIECEWISE_KEYS.isdisjoint(block)
+        and all(block.get(key) == piece.get(key) for key in ("type", "index"))
+    )
+
+
+def _valid(text: str) -> str:
+    """Join surrogate pairs that a chunk boundary split, and replace lone halves."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _loggable(value: Any, depth: int = 0) -> Any:
+    if depth > MAX_OPAQUE_DEPTH:
+        raise failures.malformed(f"fields nested more than {MAX_OPAQUE_DEPTH} deep")
+    if isinstance(value, str | _Pieces):
+        return _valid(value if isinstance(value, str) else "".join(value))
+    if isinstance(value, dict):
+        return {_valid(key): _loggable(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_loggable(item, depth + 1) for item in value]
+    if isinstance(value, int) and value.bit_length() > 63:
+        raise failures.malformed("an integer of more than 64 bits")
+    return value

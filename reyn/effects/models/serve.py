@@ -1,0 +1,76 @@
+"""The child process that fetches, converts and serves a local model.
+
+It reads one JSON line, {"model", "key"}, and answers with one, {"url"} or {"error"}. It exits when its
+standard input closes, which the system sees to however its parent ends.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from reyn.effects.models.weights import Source, obtain
+from reyn.errors import ReynError
+
+CONTEXT_TOKENS = 8192
+
+
+def main() -> None:
+    order = json.loads(sys.stdin.readline())
+    watcher = threading.Thread(target=_exit_with_parent, daemon=True)
+    watcher.start()
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # libraries print
+    try:
+        server = _serve(obtain(Source.parse(order["model"])), order["key"])
+    except Exception as error:
+        cause = str(error) if isinstance(error, ReynError) else f"{type(error).__name__}: {error}"
+        print(json.dumps({"error": cause}), file=answers, flush=True)
+        os._exit(1)
+    print(json.dumps({"url": f"{server.listening_address}/v1"}), file=answers, flush=True)
+    watcher.join()
+
+
+def _exit_with_parent() -> None:
+    while os.read(0, 1):
+        pass
+    os._exit(0)
+
+
+def _serve(path: Path, key: str) -> Any:
+    # llama.cpp's log is no business of the user's terminal, unless it says why a file will not load.
+    with tempfile.TemporaryFile() as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+        import xllamacpp
+
+        try:
+            return xllamacpp.Server(_configure(xllamacpp.CommonParams(), path, key))
+        except RuntimeError as error:
+            log.seek(0)
+            said = " ".join(log.read(400).decode(errors="replace").split()) or error
+            raise ReynError(
+                f"llama.cpp cannot load {path}. If it is damaged, delete it. Detail: {said}"
+            ) from error
+
+
+def _configure(params: Any, path: Path, key: str) -> Any:
+    params.model.path = str(path)
+    params.hostnames, params.port, params.api_keys = ["127.0.0.1"], 0, [key]
+    params.ui = params.endpoint_slots = params.warmup = False
+    params.verbosity = 1  # errors
+    params.n_ctx = CONTEXT_TOKENS
+    # Slots do not share a prompt's prefix, so with one slot it is computed once for all agents.
+    # A prompt that another displaces is kept in memory, up to this bound, for when its agent returns.
+    params.n_parallel = 1
+    params.cache_ram_mib = 2048
+    params.n_batch = params.n_ubatch = 256  # a cancel is noticed only between batches
+    params.sampling.temp = 0.2  # a small model's decisions wander at the usual 0.8
+    return params
+
+
+if __name__ == "__main__":
+    main()
