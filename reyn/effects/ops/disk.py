@@ -1,0 +1,187 @@
+"""Reading and changing files without following a link.
+
+The gate judges a real path, but time passes before the op runs, and a command can put a link there
+meanwhile. So every path is opened one name at a time, and a link anywhere in it is an error.
+"""
+
+import errno
+import hashlib
+import os
+import posixpath
+import stat
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import BufferedReader
+from pathlib import Path
+from typing import Protocol
+
+from reyn.core.paths import within
+from reyn.core.ports import FileChange, Reach
+from reyn.effects.ops.errors import OpError
+
+MAX_FILE_BYTES = 16_000_000
+HANDLE = getattr(os, "O_PATH", os.O_RDONLY) | os.O_NOFOLLOW  # O_PATH needs no right to list a folder
+
+_changing = threading.Lock()  # of two changes planned from one version, the second must see the first
+
+
+class Blobs(Protocol):
+    def put_blob(self, data: bytes, /) -> str: ...
+    def get_blob(self, name: str, /) -> bytes: ...
+
+
+def absolute(root: Path, path: str) -> Path:
+    return Path(os.path.normpath(root / path))
+
+
+def logged(root: Path, path: Path) -> str:
+    """`path` as the log holds it."""
+    return str(path.relative_to(root) if path.is_relative_to(root) else path)
+
+
+def shown(path: str, reach: Reach) -> str:
+    """A logged path as the caller would write it."""
+    if within(path, reach.workspace):
+        return "workspace" + path.removeprefix(reach.workspace)
+    if not within(path, reach.base) and (path.startswith("/") or reach.base.startswith("/")):
+        return path
+    relative = posixpath.relpath(posixpath.join("/", path), posixpath.join("/", reach.base))
+    return f"./{relative}" if within(relative, "workspace") else relative
+
+
+def is_real(path: Path) -> bool:
+    return os.path.realpath(path) == str(path) and not path.is_symlink()
+
+
+def is_utf8(text: str) -> bool:
+    """False for a name whose bytes are not UTF-8, which the log cannot hold."""
+    return text.encode(errors="replace").decode() == text
+
+
+@contextmanager
+def open_folder(path: Path, *, create: bool = False) -> Iterator[int]:
+    folder = os.open("/", HANDLE)
+    try:
+        for name in path.parts[1:]:
+            if create:
+                _make_folder(folder, name)
+            parent, folder = folder, os.open(name, HANDLE | os.O_DIRECTORY, dir_fd=folder)
+            os.close(parent)
+        yield folder
+    finally:
+        os.close(folder)
+
+
+def make_folder(path: Path) -> None:
+    with open_folder(path, create=True):
+        pass
+
+
+def _make_folder(parent: int, name: str) -> None:
+    with suppress(FileExistsError):
+        os.mkdir(name, dir_fd=parent)
+        _sync_folder(parent)
+
+
+def _sync_folder(handle: int) -> None:
+    folder = os.open(".", os.O_RDONLY, dir_fd=handle)
+    try:
+        _sync(folder)
+    finally:
+        os.close(folder)
+
+
+def _sync(descriptor: int) -> None:
+    import fcntl
+
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):  # macOS's fsync stops at the drive's cache
+        fcntl.fcntl(descriptor, full_sync)
+    else:
+        os.fsync(descriptor)
+
+
+def _open_file(path: Path) -> BufferedReader:
+    with open_folder(path.parent) as folder:
+        # Look first: merely opening a device or a pipe can have an effect.
+        mode = os.stat(path.name or ".", dir_fd=folder, follow_symlinks=False).st_mode
+        if stat.S_ISDIR(mode):
+            raise IsADirectoryError(errno.EISDIR, "it is a folder; glob lists what it holds")
+        if not stat.S_ISREG(mode):
+            raise OSError(errno.ENODEV, "it is a link, pipe, socket or device, not a regular file")
+        return open(os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb")
+
+
+def read_bytes(path: Path) -> bytes:
+    with _open_file(path) as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise OpError("too_large", f"{path.name} is over {MAX_FILE_BYTES:,} bytes. Use exec to work on it.")
+    return data
+
+
+def _hash(path: Path) -> str | None:
+    try:
+        with _open_file(path) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except FileNotFoundError:
+        return None
+
+
+def _is_misshapen(error: OSError) -> bool:
+    return error.errno in (errno.EISDIR, errno.ENOTDIR, errno.ENODEV, errno.ELOOP)
+
+
+def file_hash(root: Path, path: str) -> str | None:
+    """The blob name of a file's content, or None if `path` is not the real path of a regular file."""
+    try:
+        return _hash(absolute(root.resolve(), path))
+    except OSError as error:
+        if _is_misshapen(error):
+            return None
+        raise
+
+
+def apply_change(root: Path, blobs: Blobs, change: FileChange) -> bool:
+    """Make the file match `after`, atomically and durably. False, with nothing changed, on a conflict.
+
+    Raises OSError if the disk refuses.
+    """
+    path = absolute(root.resolve(), change.path)
+    with _changing:
+        try:
+            current = _hash(path)
+        except OSError as error:
+            if _is_misshapen(error):
+                return False
+            raise
+        if current not in (change.before, change.after):
+            return False
+        if change.after is None and not path.parent.exists():
+            return True
+        with open_folder(path.parent, create=True) as folder:
+            if current != change.after:
+                if change.after is None:
+                    os.unlink(path.name, dir_fd=folder)
+                else:
+                    _replace(folder, path.name, blobs.get_blob(change.after))
+            _sync_folder(folder)  # also when already done: a crash may have come just before this
+    return True
+
+
+def _replace(folder: int, name: str, data: bytes) -> None:
+    # The same name each time, so that the retry after a crash clears what the crash left.
+    draft = f".reyn-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.tmp"
+    with suppress(FileNotFoundError):
+        os.unlink(draft, dir_fd=folder)
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder), "wb") as file:
+            with suppress(FileNotFoundError):
+                os.fchmod(file.fileno(), os.stat(name, dir_fd=folder).st_mode & 0o777)
+            file.write(data)
+            file.flush()
+            _sync(file.fileno())
+        os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft, dir_fd=folder)

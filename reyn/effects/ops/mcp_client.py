@@ -1,0 +1,252 @@
+"""Connections to MCP servers, opened on first use and again after they end. Slow to import."""
+
+import asyncio
+import os
+import string
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import anyio
+import httpx2
+from mcp import Client, MCPError, StdioServerParameters, stdio_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.types import CONNECTION_CLOSED, CallToolResult, ContentBlock, Tool
+
+from reyn.core.ports import Op, OpResult
+from reyn.effects.ops.errors import OpError
+from reyn.project.endpoints import VARIABLE, McpEndpoint, expand
+
+MAX_TOOLS = 2000
+MAX_RESULT_CHARACTERS = 16_000_000
+STDERR_TAIL_BYTES = 2000
+
+T = TypeVar("T")
+
+
+class _Tail(asyncio.Protocol):
+    """Keeps the end of a server's stderr, which usually says why it died."""
+
+    def __init__(self) -> None:
+        self._data = b""
+
+    def data_received(self, data: bytes) -> None:
+        self._data = (self._data + data)[-STDERR_TAIL_BYTES:]
+
+    def text(self) -> str:
+        # Never part of a line: half of a secret would escape redaction.
+        whole = self._data if len(self._data) < STDERR_TAIL_BYTES else self._data.partition(b"\n")[2]
+        return whole.decode(errors="replace").strip()
+
+
+class _Connection:
+    """The SDK's contexts must be entered and left by one task, so each connection has its own."""
+
+    def __init__(self, endpoint: McpEndpoint, root: Path, agent_id: Callable[[], str]) -> None:
+        self._endpoint, self._root, self._agent_id = endpoint, root, agent_id
+        self._client: Client | None = None
+        self._settled = asyncio.Event()
+        self._scope = anyio.CancelScope()
+        self._stderr = _Tail()
+        self._cause = ""
+        self._refusal = ""
+        self.ended = self.session_lost = False
+        self.task = asyncio.create_task(self._hold())
+
+    async def client(self) -> Client:
+        await self._settled.wait()
+        if self._client is None:
+            raise MCPError(CONNECTION_CLOSED, "it could not be reached")
+        return self._client
+
+    def end(self) -> None:
+        self.ended = True
+        self._scope.cancel()
+
+    def evidence(self) -> str:
+        return "\n".join(filter(None, (self._refusal, self._cause, self._stderr.text())))
+
+    async def _hold(self) -> None:
+        try:
+            async with AsyncExitStack() as stack:
+                transport = await (self._http(stack) if self._endpoint.url else self._stdio(stack))
+                with self._scope:
+                    async with Client(
+                        self._watched(transport), cache=None, validate_tool_results=False
+                    ) as client:
+                        self._client = client
+                        self._settled.set()
+                        await anyio.sleep_forever()
+        except Exception as error:
+            cause: BaseException = error
+            while isinstance(cause, BaseExceptionGroup):
+                cause = cause.exceptions[0]
+            self._cause = str(cause) or type(cause).__name__
+        finally:
+            self.ended = True
+            self._settled.set()
+
+    @asynccontextmanager
+    async def _watched(self, transport: Any) -> AsyncIterator[Any]:
+        """Notice a server that dies while idle, so that the next call starts another instead of failing."""
+        forward, received = anyio.create_memory_object_stream[Any]()
+
+        async def relay(incoming: Any) -> None:
+            with forward, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                async for message in incoming:
+                    await forward.send(message)
+            self.ended = True
+
+        async with transport as (incoming, outgoing), received, anyio.create_task_group() as tasks:
+            tasks.start_soon(relay, incoming)
+            yield received, outgoing
+            tasks.cancel_scope.cancel()
+
+    async def _stdio(self, stack: AsyncExitStack) -> Any:
+        server = StdioServerParameters(
+            command=expand(self._endpoint.command or ""),
+            args=[expand(argument) for argument in self._endpoint.args],
+            env={name: expand(value) for name, value in self._endpoint.env.items()},
+            cwd=self._root,
+        )
+        reading, writing = os.pipe()
+        errlog = stack.enter_context(os.fdopen(writing, "w"))
+        loop = asyncio.get_running_loop()
+        pipe, _ = await loop.connect_read_pipe(lambda: self._stderr, os.fdopen(reading, "rb"))
+        stack.callback(pipe.close)
+        return stdio_client(server, errlog)
+
+    async def _http(self, stack: AsyncExitStack) -> Any:
+        async def identify(request: httpx2.Request) -> None:
+            request.headers["X-Reyn-Agent-Id"] = quote(
+                self._agent_id(), safe=string.punctuation.replace("%", ""), errors="replace"
+            )
+
+        async def note_refusal(response: httpx2.Response) -> None:  # the SDK's own error omits the status
+            if response.status_code in (401, 403):
+                self._refusal = f"It answered HTTP {response.status_code}: check its `headers`."
+            elif response.status_code in (400, 404) and "mcp-session-id" in response.request.headers:
+                self.ended = self.session_lost = True
+
+        headers = {name: expand(value).strip() for name, value in self._endpoint.headers.items()}
+        if not all(value.isascii() and value.isprintable() for value in headers.values()):
+            raise ValueError("A value in its `headers` holds a line break or a character beyond ASCII.")
+        http = await asyncio.to_thread(
+            httpx2.AsyncClient,
+            headers=headers,
+            timeout=httpx2.Timeout(self._endpoint.timeout_seconds, read=None),
+            event_hooks={"request": [identify], "response": [note_refusal]},
+        )
+        await stack.enter_async_context(http)
+        url = expand(self._endpoint.url or "")
+        return streamable_http_client(url, http_client=http, max_sse_event_size=MAX_RESULT_CHARACTERS)
+
+
+class McpClients:
+    def __init__(self, root: Path, endpoints: Mapping[str, McpEndpoint], agent_id: str) -> None:
+        self._root, self._endpoints, self._agent_id = root, endpoints, agent_id
+        self._current: dict[str, _Connection] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def tools(self, server: str) -> list[Tool]:
+        async def list_all(client: Client) -> list[Tool]:
+            tools: dict[str, Tool] = {}
+            cursor = None
+            for _ in range(MAX_TOOLS):
+                page = await client.list_tools(cursor=cursor)
+                tools |= {tool.name: tool for tool in page.tools}
+                if len(tools) > MAX_TOOLS or (page.next_cursor and page.next_cursor == cursor):
+                    break
+                if not (cursor := page.next_cursor):
+                    return list(tools.values())
+            raise OpError(
+                "too_large", f"MCP server {server!r} lists over {MAX_TOOLS} tools, or lists forever."
+            )
+
+        return await self._use(server, list_all)
+
+    async def call(self, op: Op, agent_id: str) -> OpResult:
+        self._agent_id = agent_id  # the setting can change while the process runs
+        return _result(await self._use(op.server, lambda client: client.call_tool(op.tool, op.args)))
+
+    async def _use(self, server: str, request: Callable[[Client], Awaitable[T]], *, retry: bool = True) -> T:
+        if server not in self._endpoints:
+            known = ", ".join(sorted(self._endpoints)) or "none"
+            raise OpError("not_found", f"reyn.yaml has no MCP server {server!r}. It has: {known}.")
+        endpoint, connection = self._endpoints[server], self._connection(server)
+        client = None
+        try:
+            async with asyncio.timeout(endpoint.timeout_seconds):
+                client = await connection.client()
+                return await request(client)
+        except TimeoutError:
+            if client is None:
+                connection.end()
+            setting = f"mcp.servers.{server}.timeout_seconds"
+            problem = (
+                f"MCP server {server!r} did not answer in {endpoint.timeout_seconds:g} seconds ({setting})."
+            )
+            raise OpError("timeout", problem) from None
+        except MCPError as error:
+            # A restarted HTTP server refuses the old session without running the call, so a retry is safe.
+            if connection.session_lost and "session" in error.message.lower() and retry:
+                return await self._use(server, request, retry=False)
+            if error.code == CONNECTION_CLOSED and (connection.ended or endpoint.url):
+                connection.end()
+                state = "could not be reached" if client is None else "went away during the call"
+                problem = f"MCP server {server!r} {state}. See mcp.servers.{server} in reyn.yaml."
+                raise OpError(
+                    "mcp_unavailable", _unexpand(f"{problem}\n{connection.evidence()}", endpoint)
+                ) from None
+            raise OpError(
+                "mcp_error", _unexpand(f"MCP server {server!r} refused: {error.message}", endpoint)
+            ) from None
+
+    def _connection(self, server: str) -> _Connection:
+        connection = self._current.get(server)
+        if connection is None or connection.ended:
+            if connection:
+                connection.end()
+            connection = _Connection(self._endpoints[server], self._root, lambda: self._agent_id)
+            self._current[server] = connection
+            self._tasks.add(connection.task)
+            connection.task.add_done_callback(self._tasks.discard)
+        return connection
+
+    async def close(self) -> None:
+        for connection in self._current.values():
+            connection.end()
+        await asyncio.gather(*self._tasks)
+
+
+def _unexpand(text: str, endpoint: McpEndpoint) -> str:
+    """A failure can quote the address or the command line. Name their variables instead of the values."""
+    settings = (endpoint.url or "", *endpoint.args, *endpoint.env.values(), *endpoint.headers.values())
+    for name in VARIABLE.findall(" ".join(settings)):
+        if value := os.environ.get(name, "").strip():
+            text = text.replace(value, f"${{{name}}}")
+    return text.strip()
+
+
+def _result(reply: CallToolResult) -> OpResult:
+    text = "\n".join(map(_block_text, reply.content))
+    if len(text) > MAX_RESULT_CHARACTERS:
+        raise OpError("too_large", f"The tool returned over {MAX_RESULT_CHARACTERS:,} characters.")
+    if reply.is_error:
+        return OpResult(error="tool_error", message=text or "The tool failed and gave no reason.")
+    data = reply.structured_content
+    # Servers commonly wrap the same text in an object, which would double it in the log and the prompt.
+    repeats_text = isinstance(data, dict) and list(data.values()) == [text]
+    return OpResult({"text": text} if data is None or repeats_text else {"text": text, "data": data})
+
+
+def _block_text(block: ContentBlock) -> str:
+    if block.type == "text":
+        return block.text
+    if block.type == "resource":
+        return getattr(block.resource, "text", f"[binary resource {block.resource.uri}, not shown]")
+    if block.type == "resource_link":
+        return f"[resource {block.uri}]"
+    return f"[{block.mime_type}, not shown]"

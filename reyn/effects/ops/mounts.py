@@ -1,0 +1,142 @@
+"""Which files a sandbox sees: from a `Reach` to a table of mounts. Blocking."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from reyn.core.paths import protected
+from reyn.core.ports import Reach
+from reyn.core.skill import PathRule
+from reyn.effects.ops import disk
+from reyn.effects.ops.errors import OpError
+from reyn.effects.ops.workspace import VIEWS
+
+MAX_ENTRIES = 1_000_000
+MAX_MOUNTS = 500
+MAX_ENTRIES_BESIDE_LINK = 100
+
+# "empty" is a read-only folder holding only the mounts below it; "closed" is a file that cannot be opened.
+# A Path is a link to that path.
+Mount = Literal["read", "write", "empty", "closed"] | Path
+
+
+class Mounts:
+    def __init__(self, root: Path, reach: Reach) -> None:
+        self._root, self._reach = root, reach
+        self._workspace = disk.absolute(root, reach.workspace)
+        self._write = set(self._opened(reach.write, write=True))
+        self._visible = self._write | set(self._opened(reach.read, write=False))
+        self._guarded: set[Path] = set()
+        self.table: dict[Path, Mount] = {path: self._access(path) for path in self._visible}
+
+        if not self._shows(root):
+            self.table[root] = "empty"  # it may lie in a system folder, such as /usr/src/app
+        self._guard_protected()
+        self._guard_configuration()
+        self._pin_guarded()
+        self.table[self._workspace] = "write"
+        for view in VIEWS:  # the runtime writes here, so a command must not plant a link
+            disk.make_folder(self._workspace / view)
+            self.table[self._workspace / view] = "read"
+        self._link_workspace()
+        if len(self.table) > MAX_MOUNTS:
+            raise OpError(
+                "too_large",
+                f"The sandbox would need over {MAX_MOUNTS} mounts to hide what is protected. "
+                "Permit smaller folders, and keep a reyn.yaml in a project that commands may write to.",
+            )
+
+    def _opened(self, rules: tuple[PathRule, ...], *, write: bool) -> Iterator[Path]:
+        for rule in rules:
+            path = disk.absolute(self._root, rule.path)
+            name = disk.logged(self._root, path)
+            if protected(name, self._reach.workspace, write=write) or not disk.is_real(path):
+                continue
+            if path.is_relative_to(self._workspace):
+                continue
+            if write and rule.recursive and not path.exists():
+                disk.make_folder(path)
+            if path.is_file() or (rule.recursive and path.is_dir()):
+                yield path
+
+    def _shows(self, path: Path) -> bool:
+        return not self._visible.isdisjoint((path, *path.parents))
+
+    def _access(self, path: Path) -> Mount:
+        return "read" if self._write.isdisjoint((path, *path.parents)) else "write"
+
+    def _guard(self, path: Path, mount: Mount) -> None:
+        if self._shows(path) and self.table.get(path) != "closed":
+            self.table[path] = mount
+            self._guarded.add(path)
+
+    def _guard_protected(self) -> None:
+        """A mount hides a path and not a name, so every visible folder has to be searched."""
+        pending = [str(p) for p in self._visible if p.is_dir() and self._visible.isdisjoint(p.parents)]
+        seen, workspace = 0, self._reach.workspace
+        while pending:
+            folder = pending.pop()
+            try:
+                entries = list(os.scandir(folder))
+            except FileNotFoundError:
+                continue
+            except OSError:  # what cannot be searched could hold anything
+                self._guard(Path(folder), "empty")
+                continue
+            seen += len(entries)
+            if seen > MAX_ENTRIES:
+                raise OpError(
+                    "too_large", f"The sandbox would show over {MAX_ENTRIES:,} files. Permit smaller folders."
+                )
+            for entry in entries:
+                if protected(entry.name, workspace, write=True):
+                    self._guard_name(Path(entry.path), secret=protected(entry.name, workspace))
+                elif entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+                elif not (entry.is_symlink() or entry.is_file()):  # a read-only socket or pipe still works
+                    self._guard(Path(entry.path), "closed")
+
+    def _guard_name(self, path: Path, *, secret: bool) -> None:
+        real = Path(os.path.realpath(path))
+        if real.is_dir():
+            if real == path:
+                self._guard(path, "empty")
+        elif real.exists() and not protected(disk.logged(self._root, real.parent), ""):
+            self._guard(real, "read" if real.is_file() and not secret else "closed")
+
+    def _guard_configuration(self) -> None:
+        """A mount over reyn.yaml stops its replacement, but nothing can be mounted on a link or a gap."""
+        config = self._root / "reyn.yaml"
+        if config.is_symlink() and self._write:
+            target = disk.absolute(self._root, os.readlink(config))
+            if not (target.is_file() and target == Path(os.path.realpath(config)) and disk.is_real(target)):
+                raise OpError(
+                    "no_sandbox", "reyn.yaml is a broken or indirect link. Link it straight to a file."
+                )
+            self._guard(target, "read")
+        if self._access(self._root) == "write" and (config.is_symlink() or not config.exists()):
+            self._rebuild(self._root)
+
+    def _pin_guarded(self) -> None:
+        """A mount point cannot be renamed, so no folder above a guarded path can be swapped for another."""
+        for path in self._guarded:
+            for folder in path.parents:
+                if self._access(folder) == "write":
+                    self.table.setdefault(folder, "write")
+
+    def _link_workspace(self) -> None:
+        """Make `workspace/…` work in a shell. In a writable base the link would land on the real disk."""
+        base = disk.absolute(self._root, self._reach.base)
+        self.cwd = base if self._shows(base) and base.is_dir() and disk.is_real(base) else self._workspace
+        if self.cwd == base and self._access(base) == "read" and self.table.get(base) in (None, "read"):
+            names = os.listdir(base)
+            if "workspace" not in names and len(names) <= MAX_ENTRIES_BESIDE_LINK:
+                self._rebuild(base)
+                self.table[base / "workspace"] = self._workspace
+
+    def _rebuild(self, folder: Path) -> None:
+        """Show the entries of `folder` one by one, in a stand-in to which nothing can be added."""
+        self.table[folder] = "empty"
+        for entry in folder.iterdir():
+            self.table.setdefault(entry, entry.readlink() if entry.is_symlink() else self._access(entry))

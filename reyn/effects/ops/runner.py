@@ -1,0 +1,166 @@
+"""The one entry point: from a job to the code that does it, and from any failure to a result."""
+
+import asyncio
+import errno
+import importlib
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from reyn.core.definitions import McpServer, McpTool
+from reyn.core.ports import FileChange, Locate, OpResult, Perform, PlanChange
+from reyn.effects.ops import child, disk, files, search
+from reyn.effects.ops.commands import Commands
+from reyn.effects.ops.errors import OpError
+from reyn.effects.ops.results import Results
+from reyn.effects.ops.safe_python import SafePython
+from reyn.errors import ReynError
+from reyn.project.endpoints import McpEndpoint
+
+if TYPE_CHECKING:
+    from reyn.effects.ops.mcp_client import McpClients
+
+MAX_AT_ONCE = 16  # of the ops that hold a process or a download; further ones wait
+SEARCH_SECONDS = search.WALK_SECONDS + 5
+
+_CODES: dict[int | None, str] = {
+    errno.ENOENT: "not_found",
+    errno.EISDIR: "not_a_file",
+    errno.ENODEV: "not_a_file",
+    errno.ENOTDIR: "bad_path",
+    errno.ELOOP: "bad_path",
+    errno.ENAMETOOLONG: "bad_path",
+}
+
+Job = Locate | PlanChange | Perform
+
+
+class Ops:
+    def __init__(
+        self,
+        root: Path,
+        blobs: disk.Blobs,
+        *,
+        sandbox: str = "auto",
+        allow_hosts: Sequence[str] = (),
+        search_url: str | None = None,
+        mcp_servers: Mapping[str, McpEndpoint] = {},
+        secrets: Sequence[str] = (),
+        agent_id: str = "reyn",
+    ) -> None:
+        self._root, self._blobs = root.resolve(), blobs
+        self._allow_hosts, self._search_url = allow_hosts, search_url
+        self._mcp_servers, self._agent_id = mcp_servers, agent_id
+        self._results = Results(self._root, blobs, secrets)
+        self._commands = Commands(self._root, blobs, sandboxed=sandbox != "none")
+        self._safe_python = SafePython()
+        self._mcp_clients: McpClients | None = None
+        self._slots = asyncio.Semaphore(MAX_AT_ONCE)
+        self._handlers: dict[str, Callable[[Perform], Awaitable[OpResult]]] = {
+            "read": lambda job: asyncio.to_thread(files.read, self._root, job),
+            "write": self._change,
+            "edit": self._change,
+            "delete": self._change,
+            "glob": self._search,
+            "grep": self._search,
+            "lint": lambda job: asyncio.to_thread(files.lint, self._root, job),
+            "exec": self._exec,
+            "python": self._python,
+            "web_fetch": self._web,
+            "web_search": self._web,
+            "mcp": self._mcp_call,
+        }
+
+    async def __call__(self, job: Job) -> OpResult | FileChange:
+        """Never raises, unless cancelled: a failure is a result that the model can read."""
+        try:
+            if isinstance(job, Locate):
+                return await asyncio.to_thread(files.locate, self._root, job.path)
+            if isinstance(job, PlanChange):
+                return await asyncio.to_thread(files.plan, self._root, self._blobs, job.op)
+            name = job.op.op if job.op.kind == "file" else job.op.kind
+            if name not in self._handlers:
+                raise OpError("bad_op", f"There is no op {name!r}.")
+            return await asyncio.to_thread(self._results.finish, job, await self._handlers[name](job))
+        except Exception as error:
+            code, message = _explain(job, error)
+            return OpResult(error=code, message=self._results.message(message))
+
+    async def mcp_tools(self, server: str) -> McpServer:
+        """Raises ReynError."""
+        clean = self._results.clean
+        try:
+            tools = await (await self._mcp()).tools(server)
+        except Exception as error:
+            problem = str(error) if isinstance(error, ReynError) else f"MCP server {server!r} failed: {error}"
+            raise ReynError(self._results.message(problem)) from None
+        listed = (McpTool(clean(t.name), clean(t.description or ""), clean(t.input_schema)) for t in tools)
+        return McpServer(server, tuple(listed))
+
+    async def close(self) -> None:
+        """Stop the servers and interpreters. Cancel running ops first."""
+        await self._safe_python.close()
+        if self._mcp_clients:
+            await self._mcp_clients.close()
+
+    async def _change(self, job: Perform) -> OpResult:
+        return await asyncio.to_thread(files.change, self._root, self._blobs, job)
+
+    async def _search(self, job: Perform) -> OpResult:
+        await asyncio.to_thread(files.require_real, self._root, job.op.path)
+        function = search.glob if job.op.op == "glob" else search.grep
+        arguments = str(self._root), job.op.path, msgspec.to_builtins(job.reach), job.op.pattern
+        advice = "Simplify the pattern, or search a smaller folder."
+        async with self._slots:
+            return OpResult(await child.killable(function, *arguments, seconds=SEARCH_SECONDS, advice=advice))
+
+    async def _exec(self, job: Perform) -> OpResult:
+        async with self._slots:
+            return await self._commands.execute(job)
+
+    async def _python(self, job: Perform) -> OpResult:
+        if job.op.mode != "unsafe":
+            return await self._safe_python(job)
+        async with self._slots:
+            return await self._commands.python(job)
+
+    async def _web(self, job: Perform) -> OpResult:
+        await _load("web")
+        from reyn.effects.ops import web
+
+        async with self._slots:
+            if job.op.kind == "web_fetch":
+                return await web.fetch(job.op.url, self._allow_hosts)
+            return await web.search(job.op.query, self._search_url)
+
+    async def _mcp_call(self, job: Perform) -> OpResult:
+        return await (await self._mcp()).call(job.op, job.agent_id)
+
+    async def _mcp(self) -> "McpClients":
+        await _load("mcp_client")
+        from reyn.effects.ops.mcp_client import McpClients
+
+        if self._mcp_clients is None:
+            self._mcp_clients = McpClients(self._root, self._mcp_servers, self._agent_id)
+        return self._mcp_clients
+
+
+async def _load(module: str) -> None:
+    await asyncio.to_thread(importlib.import_module, f"{__package__}.{module}")
+
+
+def _explain(job: Job, error: Exception) -> tuple[str, str]:
+    if isinstance(error, ReynError):
+        return error.code if isinstance(error, OpError) else "failed", str(error)
+    if isinstance(error, OSError):
+        if isinstance(job, Perform) and job.op.path:
+            subject = disk.shown(job.op.path, job.reach)
+        else:
+            subject = Path(job.op.path).name if isinstance(job, PlanChange) else error.filename
+        cause = error.strerror or str(error)
+        return _CODES.get(error.errno, "io_error"), f"{subject}: {cause}." if subject else f"{cause}."
+    logging.getLogger(__name__).debug("An op failed unexpectedly", exc_info=error)
+    return "failed", f"The op failed: {type(error).__name__}: {error}"
