@@ -5,6 +5,7 @@ from eventstore._errors import Corrupt, Locked, LogError, NewerFormat, WriteFail
 from eventstore._files import FileLog
 from eventstore._log import Frame, Log
 from eventstore._memory import MemoryDisk, MemoryLog
+from eventstore._postgres import PostgresLog
 from eventstore._repair import RepairPlan, plan_repair, repair
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "MemoryDisk",
     "MemoryLog",
     "NewerFormat",
+    "PostgresLog",
     "RepairPlan",
     "WriteFailed",
     "copy_log",

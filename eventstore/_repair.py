@@ -47,7 +47,7 @@ def _plan(disk: OsDisk, root: Path) -> RepairPlan | None:
             for dropped in starts[starts.index(first) :]:
                 with reading(disk):
                     data = disk.read(segment_path(dropped)) or b""
-                start = offset if dropped == first else 0
+                start = offset if dropped <= last_kept else 0  # a segment that keeps no frame goes whole
                 dropped_bytes += len(data) - start
                 dropped_frames += count_frames(data, start)
             return RepairPlan(root / segment_path(first), offset, last_kept, dropped_bytes, dropped_frames)

@@ -139,14 +139,20 @@ class SegmentedLog(Log):
             raise RuntimeError("A writer always has an open segment.")
         data = tail.encode(frame)
         end = tail.end + len(data)
-        if end > self._allocated:
-            # Syncing a file that grew also commits the file system's journal, which costs several times
-            # more than syncing an overwrite. Zeros ahead of the frames make that rare.
-            padding = self._disk.segment_bytes // _PADDINGS_PER_SEGMENT
-            file.write(end, bytes(padding))
-            self._allocated = end + padding
-        file.write(tail.end, data)
-        file.sync()
+        try:
+            if end > self._allocated:
+                # Syncing a file that grew also commits the file system's journal, which costs several
+                # times more than syncing an overwrite. Zeros ahead of the frames make that rare.
+                padding = self._disk.segment_bytes // _PADDINGS_PER_SEGMENT
+                file.write(end, bytes(padding))
+                self._allocated = end + padding
+            file.write(tail.end, data)
+            file.sync()
+        except OSError:
+            # Hide the frame if the disk still allows it: a reader's own sync could not make it durable.
+            with suppress(OSError):
+                file.truncate(tail.end)
+            raise
         tail.extend(data)
 
     def refresh(self) -> None:
@@ -270,3 +276,4 @@ class SegmentedLog(Log):
         with suppress(OSError):  # all that can fail is trimming the padding
             self._close_segment()
         self._disk.unlock()
+        self._sealed.cache_clear()

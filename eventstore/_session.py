@@ -1,0 +1,121 @@
+"""One PostgreSQL session that outlives server restarts, and whose errors never hold the password."""
+
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from eventstore._errors import LogError
+
+if TYPE_CHECKING:
+    from psycopg import Connection
+
+RECONNECT_SECONDS = 30.0
+
+# Each end notices within about 30 s that the other's machine is gone; the server then frees the lock.
+_CLIENT_DEFAULTS = {
+    "connect_timeout": "10",
+    "keepalives_idle": "15",
+    "keepalives_interval": "5",
+    "tcp_user_timeout": "30000",
+}
+_SETTINGS = """
+SET tcp_keepalives_idle = 15; SET tcp_keepalives_interval = 5; SET tcp_user_timeout = 30000;
+SET statement_timeout = '60s'; SET idle_session_timeout = 0;
+SET default_transaction_isolation = 'read committed';
+SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
+"""
+_BAD_URL = (
+    "The database URL is malformed. Write it as postgresql://user:password@host:port/database, "
+    "with any @, / or % in the password as %40, %2F or %25."
+)
+
+
+class Session:
+    """Runs one statement at a time, each its own transaction, so a frozen client holds no row locked."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            import psycopg
+        except ImportError as error:
+            raise LogError("A PostgreSQL log needs psycopg: pip install 'psycopg[binary]'.") from error
+        # libpq would take part of such a password for the host or the database, and quote it in errors.
+        # An empty URL, usually an unset variable, it would take for the local default database.
+        if re.match(r"\w+://[^@/]*[@/].*@", url, re.DOTALL) or not url.strip():
+            raise LogError(_BAD_URL)
+        try:
+            given = psycopg.conninfo.conninfo_to_dict(url)
+        except (psycopg.Error, UnicodeError):
+            raise LogError(_BAD_URL) from None  # the driver's message quotes the URL
+        self._options: dict[str, Any] = {**_CLIENT_DEFAULTS, **given, "client_encoding": "UTF8"}
+        self._mutex = threading.Lock()
+        self.on_reconnect: Callable[[Connection], None] = lambda connection: None
+        try:
+            self._connection: Connection | None = self._connect()
+        except psycopg.Error as error:
+            raise self._explain(error) from None
+
+    def run(self, statement: str, **values: object) -> list[tuple[Any, ...]]:
+        """The rows of `statement`, which is sent again if the connection breaks and so must be repeatable."""
+        import psycopg
+
+        with self._mutex:
+            if self._connection is None:
+                raise LogError("The PostgreSQL log is closed. Open it again.")
+            deadline = None
+            while True:
+                try:
+                    if self._connection.closed:
+                        self._reconnect()
+                    cursor = self._connection.execute(statement, values or None, binary=bool(values))
+                    return cursor.fetchall() if cursor.rownumber is not None else []
+                except psycopg.Error as error:
+                    deadline = deadline or time.monotonic() + RECONNECT_SECONDS
+                    if not self._connection.closed or time.monotonic() >= deadline:
+                        raise self._explain(error) from None
+                time.sleep(0.05)
+
+    def close(self) -> None:
+        import psycopg
+
+        with self._mutex:
+            connection, self._connection = self._connection, None
+            if connection is None:
+                return
+            # The server would free the lock too, but only some time after `close` has returned.
+            with closing(connection), suppress(psycopg.Error):
+                connection.execute("SELECT pg_advisory_unlock_all()")
+
+    def _connect(self) -> "Connection":
+        import psycopg
+
+        connection = psycopg.connect(autocommit=True, **self._options)
+        with _closed_on_error(connection):
+            connection.execute(_SETTINGS)
+        return connection
+
+    def _reconnect(self) -> None:
+        connection = self._connect()
+        with _closed_on_error(connection):
+            self.on_reconnect(connection)
+        self._connection = connection
+
+    def _explain(self, error: Exception) -> LogError:
+        cause = str(error)
+        if password := self._options.get("password"):
+            cause = cause.replace(password, "***")
+        return LogError(
+            f"PostgreSQL: {' '.join(cause.split())}. Check the URL, that the server is up and has space, "
+            "and the user's rights, then start again."
+        )
+
+
+@contextmanager
+def _closed_on_error(connection: "Connection") -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        connection.close()
+        raise
