@@ -1,0 +1,8 @@
+type: object
+properties:
+  brief: {type: string}
+  text: {type: string, minLength: 1}
+  revisions: {type: integer, minimum: 0}
+  problems: {type: array, items: {type: string}, minItems: 1}
+required: [brief, text, revisions, problems]
+additionalProperties: false

@@ -1,0 +1,129 @@
+"""Checks a JSON Schema (draft 2020-12), so that validating against it later cannot fail or fetch."""
+
+from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
+from itertools import islice
+from typing import Any
+from urllib.parse import unquote
+
+from jsonschema import Draft202012Validator
+from jsonschema.exceptions import best_match
+
+from reyn.core.skill import Schema
+from reyn.project.skills.source import Source
+from reyn.project.validation import MAX_PROBLEMS
+from reyn.project.yamlfile import Document, Location, native, nearest, unknown
+
+_Place = tuple[str | int, ...]
+
+# Keywords that hold schemas: one, a list or a map of them.
+_ONE = (
+    *("items", "contains", "additionalProperties", "propertyNames", "not", "if", "then", "else"),
+    *("unevaluatedItems", "unevaluatedProperties"),
+)
+_LIST = ("allOf", "anyOf", "oneOf", "prefixItems")
+_MAP = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas")
+_KEYWORDS = sorted(
+    {
+        *Draft202012Validator.VALIDATORS,
+        *_ONE,
+        *_MAP,
+        *("$schema", "$id", "$anchor", "$dynamicAnchor", "$comment", "title", "description", "default"),
+        *("examples", "deprecated", "readOnly", "writeOnly", "minContains", "maxContains"),
+    }
+)
+_META = Draft202012Validator(
+    Draft202012Validator.META_SCHEMA, format_checker=Draft202012Validator.FORMAT_CHECKER
+)
+
+
+def read_schema(source: Source, document: Document, node: Any, at: Location) -> Schema:
+    """`node` as JSON data. It is fit for use only if no error was found."""
+    schema = native(node)
+    if not isinstance(schema, dict) or not schema:
+        source.error(document, at, "expected a JSON Schema, such as {type: object, properties: {...}}")
+        return {}
+    parts = dict(_subschemas(schema, ()))
+    _keep_text(node, parts)
+    for place, part in parts.items():
+        # Either would change what the rest means, and the schema is later nested in a larger one.
+        part.pop("$schema", None)
+        part.pop("$id", None)
+        for key in islice((key for key in part if key not in _KEYWORDS), MAX_PROBLEMS):
+            close = nearest(key, _KEYWORDS, 0.8)
+            line = document.line(*at, *place, key)
+            message = unknown(
+                "schema keyword", key, _KEYWORDS if close else [nearest(key, _KEYWORDS) or "type"]
+            )
+            source.stray_key(document.path, line, message, misspelt=bool(close) and close not in part)
+    if not schema.keys() & Draft202012Validator.VALIDATORS.keys():
+        source.error(
+            document, at, "this schema would accept anything; add `type: object` and its `properties`"
+        )
+    for failure in islice(_META.iter_errors(schema), MAX_PROBLEMS):
+        cause = best_match([failure])
+        source.error(document, (*at, *cause.absolute_path), f"invalid schema: {cause.message[:300]}")
+    for place, problem in _reference_problems(parts):
+        source.error(document, (*at, *place), problem)
+    return schema
+
+
+def _subschemas(schema: Any, place: _Place) -> Iterator[tuple[_Place, Schema]]:
+    if not isinstance(schema, dict):
+        return
+    yield place, schema
+    for key, value in schema.items():
+        if key in _ONE:
+            yield from _subschemas(value, (*place, key))
+        elif key in _LIST and isinstance(value, list):
+            for index, item in enumerate(value):
+                yield from _subschemas(item, (*place, key, index))
+        elif key in _MAP and isinstance(value, dict):
+            for name, item in value.items():
+                yield from _subschemas(item, (*place, key, name))
+
+
+def _keep_text(node: Any, parts: dict[_Place, Schema]) -> None:
+    """Where only text can be meant, `null` and `2024` are the words that were typed."""
+    for place, part in parts.items():
+        typed = node
+        for step in place:
+            typed = typed[step]
+        for key in ("type", "required", "title", "description", *["enum"] * (part.get("type") == "string")):
+            value = typed.get(key)
+            if isinstance(value, list) and all(isinstance(item, str) for item in value):
+                part[key] = [str(item) for item in value]
+            elif isinstance(value, str) and key not in ("required", "enum"):
+                part[key] = str(value)
+
+
+def _reference_problems(parts: dict[_Place, Schema]) -> Iterator[tuple[_Place, str]]:
+    targets = {"#" + "".join(f"/{_escaped(step)}" for step in place): place for place in parts}
+    for place, part in parts.items():
+        targets |= {f"#{part[key]}": place for key in ("$anchor", "$dynamicAnchor") if key in part}
+    # Schemas that apply to the very same value: a cycle among them would never end.
+    applies: dict[_Place, list[_Place]] = {place: [] for place in parts}
+    for place, part in parts.items():
+        for length in (1, 2):
+            if len(place) >= length and place[-length] in _SAME_VALUE and place[:-length] in parts:
+                applies[place[:-length]].append(place)
+        for key in part.keys() & {"$ref", "$dynamicRef"}:
+            reference = unquote(str(part[key] or ""))
+            if reference in targets:
+                applies[place].append(targets[reference])
+            elif reference.startswith("#") or not reference:
+                yield (*place, key), f'{key} points at no schema here; write it in quotes, as "#/$defs/name"'
+            else:
+                yield (
+                    (*place, key),
+                    f"{key} to another file or a URL is refused; copy that schema under $defs",
+                )
+    try:
+        TopologicalSorter(applies).prepare()
+    except CycleError as cycle:
+        yield cycle.args[1][0], "$ref leads back here without going into a property or item; break the loop"
+
+
+def _escaped(step: str | int) -> str:
+    return str(step).replace("~", "~0").replace("/", "~1")
