@@ -10,7 +10,7 @@ from reyn.core.definitions import BUDGETS, POLICIES, Budget, Policy, Settings
 from reyn.project.config import CLASSES, Config, ModelEntry
 from reyn.project.endpoints import VARIABLE, Endpoint, McpEndpoint
 from reyn.project.validation import AnyCase, JsonObject, Refusal, Section, Text, flatten, validate
-from reyn.project.yamlfile import Document, nearest
+from reyn.project.yamlfile import Document, is_null, nearest
 
 RETIRED = {
     "max_hop_depth": "safety.loop.max_agent_hops",
@@ -94,7 +94,7 @@ class Model(Section):
         if not isinstance(node, dict):
             return {"model": node} if isinstance(node, str) else node
         node = dict(node)
-        options = node.get("options") or {}
+        options = {} if is_null(node.get("options")) else node.get("options", {})
         if not isinstance(options, dict):
             return node
         for key in options:

@@ -76,6 +76,10 @@ class Section(BaseModel):
                 message = unknown("key", key, valid)
                 if key.partition(".")[0] in valid:
                     message = f"unknown key {key[:100]!r}; nest it, as in {_nested(key[:100])}"
+                elif node[key] == "" and (key.isdigit() or " " in key):
+                    message = (
+                        f"stray {key[:100]!r}: inside {{...}} a comma ends a value; remove it, or use quotes"
+                    )
                 close = nearest(key, valid, 0.85)
                 found.append(UnknownKey(first_line(key), message, close is not None and close not in node))
         return {key: value for key, value in node.items() if key in valid and not is_null(value)}

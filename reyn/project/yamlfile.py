@@ -262,7 +262,9 @@ class _Builder:
         problem = f"not valid YAML: {error.problem}"
         if error.context_mark and error.context_mark.line != row:
             problem += f", {error.context} from line {error.context_mark.line + 1}"
-        if lines[row].lstrip(" ").startswith("\t"):
+        if "nesting depth" in problem:  # libyaml looks ahead, and can reach a limit of its own first
+            fix = f"it is nested deeper than the limit of {MAX_DEPTH} levels, so flatten it"
+        elif lines[row].lstrip(" ").startswith("\t"):
             fix = "indent with spaces, not tabs"
         elif lines[row][column : column + 1] == "@":
             fix = 'quote a word that starts with @, as in "@name"'
