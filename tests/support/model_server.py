@@ -51,7 +51,7 @@ class HttpError:
 
 @dataclass
 class Raw:
-    """Exactly these bytes, one HTTP chunk each, with status 200."""
+    """Exactly these bytes, one HTTP chunk each, with status 200. It can stand in for another protocol."""
 
     pieces: Sequence[bytes]
     content_type: str = "text/event-stream"
@@ -69,7 +69,8 @@ class Block:
 class ModelServer:
     """With `demand_signatures`, every call is given an opaque signature, which must come back with it."""
 
-    def __init__(self, answer, *, key=None, demand_signatures=False, tls=None):
+    def __init__(self, answer, *, key=None, demand_signatures=False, tls=None, foreign_path=None):
+        self.foreign_path = foreign_path  # requests to it are in another format, and are not checked
         self.answer, self.key, self.demand_signatures = answer, key, demand_signatures
         self.requests = []  # bodies, in order of arrival
         self.headers = []  # of each request, with lower-case names
@@ -176,6 +177,8 @@ class _Handler(BaseHTTPRequestHandler):
         self._give(self._refusal() or self.owner.answer(self.body))
 
     def _refusal(self):
+        if self.path == self.owner.foreign_path:
+            return None
         if self.path != "/v1/chat/completions":
             return HttpError(404, "no such path")
         if self.owner.key and self.headers["Authorization"] != f"Bearer {self.owner.key}":

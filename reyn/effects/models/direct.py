@@ -92,7 +92,7 @@ def _request(target: Target, host: str, path: str, length: int) -> h11.Request:
     try:
         return h11.Request(method="POST", target=path, headers=list(headers.items()))
     except (h11.LocalProtocolError, UnicodeError):
-        fix = f"has a header that HTTP cannot carry. Keep each of {target.setting}.extra_headers to a line of ASCII."
+        fix = f"has a bad header. Keep each of {target.setting}.extra_headers to one line of ASCII."
         raise Failed("fatal", fix) from None
 
 
@@ -152,7 +152,7 @@ def _add(target: Target, raw: bytes, reply: Reply) -> None:
     except (ValueError, AttributeError, RecursionError):
         raise failures.malformed(text) from None
     if error:
-        code = error.get("code") if isinstance(error, dict) else None
+        code: Any = error.get("code") if isinstance(error, dict) else None
         failed = failures.refused(target, code if code in range(400, 600) else 500, json.dumps(error), {})
         failed.billed, failed.status = True, 0  # the request had been accepted
         raise failed

@@ -44,6 +44,7 @@ class Models:
         self._local: dict[str, local.LocalModel] = {}
         self._room = asyncio.Semaphore(MAX_CALLS_AT_ONCE)
         self._refused: set[int] = set()
+        self._closed = False
 
     async def __call__(
         self, request: ModelRequest, on_text: Callable[[str], None]
@@ -92,6 +93,7 @@ class Models:
         return None
 
     async def close(self) -> None:
+        self._closed = True
         self._direct.close()
         while self._local:
             await self._local.popitem()[1].stop()
@@ -100,6 +102,8 @@ class Models:
                 await (await self._litellm()).close()
 
     def _local_model(self, target: Target) -> local.LocalModel:
+        if self._closed:  # a call that was still queued must not start a server again
+            raise ReynError(f"{target.model} has been stopped, because reyn is closing.")
         if target.model not in self._local:
             self._local[target.model] = local.LocalModel(target.model, target.setting, self._notice)
         return self._local[target.model]

@@ -64,7 +64,7 @@ def _configure(params: Any, path: Path, key: str) -> Any:
     params.verbosity = 1  # errors
     params.n_ctx = CONTEXT_TOKENS
     # Slots do not share a prompt's prefix, so with one slot it is computed once for all agents.
-    # A prompt that another displaces is kept in memory, up to this bound, for when its agent returns.
+    # A prompt that an unlike one displaces is kept in memory, up to this bound, in case it returns.
     params.n_parallel = 1
     params.cache_ram_mib = 2048
     params.n_batch = params.n_ubatch = 256  # a cancel is noticed only between batches

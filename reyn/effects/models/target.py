@@ -32,6 +32,11 @@ class Target(Struct, frozen=True):
     def local(self) -> bool:
         return self.model.startswith("local/")
 
+    @property
+    def entry(self) -> str:
+        """Where the model's own keys go. One that is merely named by `model` has no such place yet."""
+        return self.setting if self.setting.startswith("models.") else "models.standard"
+
 
 def resolve(endpoint: Endpoint) -> Target:
     """Raises UsageError for whatever can be seen to be wrong without making a call."""

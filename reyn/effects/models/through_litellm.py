@@ -4,6 +4,7 @@ import importlib
 import logging
 import os
 import ssl
+import warnings
 from typing import Any
 
 from reyn.effects.models import failures
@@ -21,7 +22,10 @@ import litellm
 
 litellm.suppress_debug_info = True
 logging.getLogger("LiteLLM").setLevel(logging.CRITICAL)  # it logs to stdout, and logs errors that it raises
-importlib.import_module("openai.resources")  # or the first call would, on the event loop
+warnings.filterwarnings("ignore", ".*`ReadOnly` qualifier")  # pydantic's remark on litellm's own types
+# The first call would load these on the event loop.
+importlib.import_module("openai.resources")
+litellm.token_counter(text="warm")
 
 NO_KEY = "none"  # these providers' clients insist on a key, even for a server that wants none
 KEYED_PROVIDERS = ("openai", "anthropic")
@@ -47,7 +51,7 @@ def credentials(target: Target) -> dict[str, Any]:
         missing += [usual] if os.environ.get(usual) == "" else []
         if names := " or ".join(name for name in missing if name.endswith("_API_KEY")):
             raise Failed(
-                "fatal", f"has no key. Set {names}, or name a variable in {target.setting}.api_key_env."
+                "fatal", f"has no key. Set {names}, or name a variable in {target.entry}.api_key_env."
             )
     return {"api_base": target.api_base, "api_key": key}
 
@@ -130,6 +134,6 @@ def _failure(target: Target, error: Exception, timeout_seconds: float | None) ->
         status = 413
     headers = getattr(error, "litellm_response_headers", None) or {}
     # The provider's error code, such as that for an empty account, is only in the original error.
-    if not failures.NO_CREDIT.search(detail) and any(failures.NO_CREDIT.search(str(c)) for c in causes):
+    if any(failures.NO_CREDIT.search(str(getattr(cause, "code", ""))) for cause in causes):
         status = 402
     return failures.refused(target, status, detail, {name.lower(): value for name, value in headers.items()})

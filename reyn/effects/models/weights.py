@@ -29,8 +29,9 @@ class Source(NamedTuple):
         if (match := ON_THE_HUB.fullmatch(name)) and gguf == bool(match[2]):
             return cls(match[1], match[2] or "")
         raise UsageError(
-            f"{'there is no file' if gguf else 'no model can be named'} {name!r}. Write local/OWNER/REPOSITORY, "
-            "local/OWNER/REPOSITORY/FILE.gguf, local/./FILE.gguf or local//FOLDER/FILE.gguf."
+            f"{'there is no file' if gguf else 'no model can be named'} {name!r}. "
+            "Write local/OWNER/REPOSITORY, local/OWNER/REPOSITORY/FILE.gguf, "
+            "local/./FILE.gguf or local//FOLDER/FILE.gguf."
         )
 
 
