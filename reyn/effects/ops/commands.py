@@ -15,6 +15,7 @@ from reyn.effects.ops import child, disk, process, sandbox, workspace
 from reyn.effects.ops.errors import OpError
 
 MAX_SECONDS = 3600
+MOUNT_ATTEMPTS = 5
 MAX_ARGV_BYTES = 120_000  # Linux takes 128 KiB in one argument
 
 
@@ -63,13 +64,10 @@ class Commands:
 
     async def _run(self, job: Perform, command: process.Command) -> tuple[process.Exit, OpResult]:
         seconds = time_limit(job.op)
-        with ExitStack() as handles:
-            preparing = asyncio.ensure_future(asyncio.to_thread(self._prepare, job, command, handles))
-            try:
-                command, before = await asyncio.shield(preparing)
-            except asyncio.CancelledError:
-                await asyncio.gather(preparing, return_exceptions=True)  # it is still opening handles
-                raise
+        before = await asyncio.to_thread(self._prepare, job, command)
+        if self._sandboxed:
+            ended = await self._run_confined(job, command, seconds)
+        else:
             ended = await process.run(command, seconds)
         after = await asyncio.to_thread(self._recorder.snapshot, job.reach.workspace)
         changes, unrecorded = workspace.compare(before, after)
@@ -87,27 +85,38 @@ class Commands:
             )
         return ended, result
 
-    def _prepare(
-        self, job: Perform, command: process.Command, handles: ExitStack
-    ) -> tuple[process.Command, workspace.Snapshot]:
+    async def _run_confined(self, job: Perform, command: process.Command, seconds: float) -> process.Exit:
+        confine = functools.partial(sandbox.confine, python=job.op.kind == "python")
+        for _ in range(MOUNT_ATTEMPTS):
+            with ExitStack() as handles:
+                building = asyncio.create_task(
+                    asyncio.to_thread(confine, command, self._root, job.reach, handles)
+                )
+                try:
+                    confined = await asyncio.shield(building)
+                except asyncio.CancelledError:
+                    await asyncio.gather(building, return_exceptions=True)  # it is still opening handles
+                    raise
+                ended = await process.run(confined.command, seconds)
+                if not confined.never_started(ended):
+                    return ended
+        raise OpError("no_sandbox", f"The sandbox could not be built: {process.as_text(ended.stderr)}")
+
+    def _prepare(self, job: Perform, command: process.Command) -> workspace.Snapshot:
+        """Give `command` its folder and environment, and note the state of the workspace."""
         if self._sandboxed and (problem := self._sandbox_problem()):
             advice = "To run commands unconfined, set `sandbox: none` in reyn.yaml."
             raise OpError("no_sandbox", f"There is no sandbox: {problem}. {advice}")
         reach = job.reach
         folder = disk.absolute(self._root, reach.workspace)
         disk.make_folder(folder)
-        before = self._recorder.snapshot(reach.workspace)
         search_path = (
             "/usr/local/bin:/usr/bin:/bin" if self._sandboxed else os.environ.get("PATH", os.defpath)
         )
         command.env = {"PATH": search_path, "HOME": "/tmp", "LANG": "C.UTF-8", "WORKSPACE": str(folder)}
-        if self._sandboxed:
-            return sandbox.confined(
-                command, self._root, reach, handles, python=job.op.kind == "python"
-            ), before
         readable = covering((*reach.read, *reach.write), reach.base)
         command.cwd = disk.absolute(self._root, reach.base) if readable else folder
-        return command, before
+        return self._recorder.snapshot(reach.workspace)
 
 
 def _failed(result: OpResult, code: str, message: str) -> OpResult:

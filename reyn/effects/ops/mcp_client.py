@@ -91,7 +91,6 @@ class _Connection:
     @asynccontextmanager
     async def _watched(self, transport: Any) -> AsyncIterator[Any]:
         """Notice a server that dies while idle, so that the next call starts another instead of failing."""
-        forward, received = anyio.create_memory_object_stream[Any]()
 
         async def relay(incoming: Any) -> None:
             with forward, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
@@ -99,10 +98,12 @@ class _Connection:
                     await forward.send(message)
             self.ended = True
 
-        async with transport as (incoming, outgoing), received, anyio.create_task_group() as tasks:
-            tasks.start_soon(relay, incoming)
-            yield received, outgoing
-            tasks.cancel_scope.cancel()
+        forward, received = anyio.create_memory_object_stream[Any]()
+        with forward, received:
+            async with transport as (incoming, outgoing), anyio.create_task_group() as tasks:
+                tasks.start_soon(relay, incoming)
+                yield received, outgoing
+                tasks.cancel_scope.cancel()
 
     async def _stdio(self, stack: AsyncExitStack) -> Any:
         server = StdioServerParameters(

@@ -73,7 +73,8 @@ class Mounts:
 
     def _guard_protected(self) -> None:
         """A mount hides a path and not a name, so every visible folder has to be searched."""
-        pending = [str(p) for p in self._visible if p.is_dir() and self._visible.isdisjoint(p.parents)]
+        tops = {str(path) for path in self._visible if path.is_dir()}
+        pending = list(tops)
         seen, workspace = 0, self._reach.workspace
         while pending:
             folder = pending.pop()
@@ -93,17 +94,23 @@ class Mounts:
                 if protected(entry.name, workspace, write=True):
                     self._guard_name(Path(entry.path), secret=protected(entry.name, workspace))
                 elif entry.is_dir(follow_symlinks=False):
-                    pending.append(entry.path)
+                    if entry.path not in tops:
+                        pending.append(entry.path)
                 elif not (entry.is_symlink() or entry.is_file()):  # a read-only socket or pipe still works
                     self._guard(Path(entry.path), "closed")
 
     def _guard_name(self, path: Path, *, secret: bool) -> None:
-        real = Path(os.path.realpath(path))
-        if real.is_dir():
-            if real == path:
-                self._guard(path, "empty")
-        elif real.exists() and not protected(disk.logged(self._root, real.parent), ""):
-            self._guard(real, "read" if real.is_file() and not secret else "closed")
+        if path.is_symlink():
+            target = Path(os.path.realpath(path))
+            if secret and os.path.isfile(target) and not self._is_secret(target):
+                self._guard(target, "closed")
+        elif path.is_dir():
+            self._guard(path, "empty")
+        else:
+            self._guard(path, "read" if path.is_file() and not secret else "closed")
+
+    def _is_secret(self, path: Path) -> bool:
+        return protected(disk.logged(self._root, path), self._reach.workspace)
 
     def _guard_configuration(self) -> None:
         """A mount over reyn.yaml stops its replacement, but nothing can be mounted on a link or a gap."""
@@ -114,7 +121,8 @@ class Mounts:
                 raise OpError(
                     "no_sandbox", "reyn.yaml is a broken or indirect link. Link it straight to a file."
                 )
-            self._guard(target, "read")
+            if not self._is_secret(target):
+                self._guard(target, "read")
         if self._access(self._root) == "write" and (config.is_symlink() or not config.exists()):
             self._rebuild(self._root)
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from reyn.core.ports import OpResult, Perform
 from reyn.effects.ops.commands import time_limit
 from reyn.effects.ops.errors import OpError
+from reyn.effects.ops.process import MAX_OUTPUT_BYTES
+from reyn.effects.ops.results import MAX_WHOLE_BYTES
 
 if TYPE_CHECKING:
     from pydantic_monty import AsyncMonty, ResourceLimits
@@ -56,7 +58,10 @@ class SafePython:
                 raise too_slow from None
             if isinstance(cause, MemoryError):
                 raise OpError("memory", f"{name} needed over {MAX_MEMORY_BYTES >> 20} MiB.") from None
-            raise OpError("python_error", f"{name} failed in safe mode:\n{error.display()}") from None
+            trace = error.display().replace("<python-input-0>", f"{op.module}.py")
+            raise OpError("python_error", f"{name} failed in safe mode:\n{trace}") from None
+        if len(text) > MAX_OUTPUT_BYTES:  # not worth parsing
+            raise OpError("too_large", f"{name} returned over {MAX_WHOLE_BYTES:,} bytes.")
         return OpResult(await asyncio.to_thread(json.loads, text))
 
     async def _started(self) -> "AsyncMonty":

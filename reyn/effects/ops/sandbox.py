@@ -4,15 +4,18 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from reyn.core.ports import Reach
 from reyn.effects.ops import disk
 from reyn.effects.ops.errors import OpError
 from reyn.effects.ops.mounts import Mount, Mounts
-from reyn.effects.ops.process import Command
+from reyn.effects.ops.process import Command, Exit
 
 MAX_TMP_BYTES = 512 * 1024**2
 
@@ -46,12 +49,29 @@ def sandbox_problem() -> str | None:
     return None
 
 
-def confined(command: Command, root: Path, reach: Reach, handles: ExitStack, *, python: bool) -> Command:
-    """`command`, seeing only what `reach` allows. `handles` must stay open until it has started."""
+@dataclass
+class Confined:
+    command: Command
+    _status: IO[bytes]
+
+    def never_started(self, ended: Exit) -> bool:
+        """True if the mounts failed, as when a file is replaced meanwhile. The command cannot fake this."""
+        self._status.seek(0)
+        failed = ended.code == 1 and b"exit-code" not in self._status.read()
+        return (
+            failed and ended.stderr.startswith(b"bwrap: ") and not ended.stderr.startswith(b"bwrap: execvp")
+        )
+
+
+def confine(command: Command, root: Path, reach: Reach, handles: ExitStack, *, python: bool) -> Confined:
+    """`command`, seeing only what `reach` allows. `handles` must stay open until it has ended."""
     mounts = Mounts(root, reach)
     system = (*_SYSTEM, *(_interpreter() if python else ()))
-    inner = Command(command.argv, mounts.cwd, command.env, command.descriptors)
-    return _wrap(inner, mounts.table, system, handles)
+    status = handles.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    inner = Command(command.argv, mounts.cwd, command.env, (*command.descriptors, status.fileno()))
+    outer = _wrap(inner, mounts.table, system, handles)
+    outer.argv = [outer.argv[0], "--json-status-fd", str(status.fileno()), *outer.argv[1:]]
+    return Confined(outer, status)
 
 
 def _interpreter() -> Iterator[str]:
@@ -72,7 +92,10 @@ def _wrap(command: Command, table: dict[Path, Mount], system: tuple[str, ...], h
         elif mount == "closed":
             steps[path] = ["--ro-bind", "/dev/null"]
         else:
-            descriptors.append(_handle(path, handles))
+            try:
+                descriptors.append(_handle(path, handles))
+            except FileNotFoundError:  # deleted since it was listed
+                continue
             steps[path] = ["--bind-fd" if mount == "write" else "--ro-bind-fd", str(descriptors[-1])]
     argv = [shutil.which("bwrap") or "bwrap", *_ISOLATION]
     for path in sorted(steps):  # a folder before what is in it

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -22,6 +23,7 @@ MAX_QUERY_CHARACTERS = 1000
 SECONDS = 30.0
 
 _HEADERS = {"User-Agent": "reyn", "Accept-Encoding": "gzip"}
+_HOST = re.compile(rb"[\w.:-]+")
 _TLS = httpx.create_ssl_context()
 
 
@@ -46,7 +48,7 @@ def _host_key(host: str) -> str:
 
 
 async def _checked_addresses(url: httpx.URL, allowed: set[str]) -> list[str]:
-    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
+    if url.scheme not in ("http", "https") or not _HOST.fullmatch(url.raw_host) or (url.port or 0) > 65535:
         raise OpError("bad_url", "Only a full http:// or https:// address can be fetched.")
     found = await asyncio.get_running_loop().getaddrinfo(url.raw_host, None, type=socket.SOCK_STREAM)
     addresses = [str(entry[4][0]) for entry in found]
