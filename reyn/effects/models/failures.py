@@ -61,7 +61,7 @@ def refused(target: Target, status: int, detail: str, headers: Mapping[str, str]
     elif status in (401, 403) and target.key_variable:
         fix = f"refused the key. Check {target.key_variable}, which {setting}.api_key_env names."
     elif status in (401, 403):
-        fix = f"wants a valid key. Check the provider's key variable, or name one in {target.entry}.api_key_env."
+        fix = f"wants a valid key. Check its usual variable, or name one in {target.entry}.api_key_env."
     elif status == 413 or (status != 429 and OVERFLOW.search(detail)):
         kind, fix = "overflow", f"cannot take a request this long. Check {target.entry}.context_window."
     elif status in (408, 409, 425, 429) or (status >= 500 and status != 501):
