@@ -10,15 +10,17 @@ from reyn.core.definitions import BUDGETS, POLICIES, Budget, Policy, Settings
 from reyn.project.config import CLASSES, Config, ModelEntry
 from reyn.project.endpoints import VARIABLE, Endpoint, McpEndpoint
 from reyn.project.validation import AnyCase, JsonObject, Refusal, Section, Text, flatten, validate
-from reyn.project.yamlfile import Document, is_null, nearest
+from reyn.project.yamlfile import Document, Scalar, is_null, native, nearest
 
 RETIRED = {
     "max_hop_depth": "safety.loop.max_agent_hops",
     "chain_timeout_seconds": "safety.timeout.chain_seconds",
 }
+_NUMERIC_OPTIONS = ("temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty")
 # May stand beside reyn's own keys. Any other litellm argument goes under `options`, so a typo is caught.
 LITELLM_OPTIONS = (
-    *("temperature", "top_p", "top_k", "seed", "stop", "presence_penalty", "frequency_penalty"),
+    *_NUMERIC_OPTIONS,
+    "stop",
     *("reasoning_effort", "thinking", "verbosity", "parallel_tool_calls", "service_tier", "drop_params"),
     *("api_version", "organization", "extra_headers", "extra_body", "custom_llm_provider"),
     *("aws_region_name", "aws_profile_name", "vertex_project", "vertex_location"),
@@ -108,8 +110,13 @@ class Model(Section):
                 fix = "put the key in an environment variable, and name that instead: `api_key_env: MY_KEY`"
                 raise Refusal(key, f"api_key would keep a secret in this file; {fix}")
             node["api_key_env"] = node.pop(key)
-        node["options"] = options | {key: node.pop(key) for key in LITELLM_OPTIONS if key in node}
-        return node
+        options = options | {key: node.pop(key) for key in LITELLM_OPTIONS if key in node}
+        for key in _NUMERIC_OPTIONS:
+            if key in options and not is_null(value := options[key]):
+                options[key] = native(Scalar.at(str(value), 0))  # quotes make no difference to a number
+                if type(options[key]) not in (int, float):
+                    raise Refusal(value, f"{key} must be a number such as 0.5")
+        return node | {"options": options}
 
     def entry(self, name: str) -> ModelEntry:
         return ModelEntry(
@@ -241,6 +248,10 @@ def build_config(document: Document) -> Config:
     classes = {name: model.entry(name) for name, model in file.models.items()}
     for name in classes:
         _check_class(document, name, classes)
+    if "/" not in file.model and file.model not in classes and file.model.lower() not in CLASSES:
+        meant = nearest(file.model, CLASSES, 0.8)
+        if meant:
+            raise document.error(("model",), f"unknown class {file.model!r}; did you mean {meant!r}?")
     sections = file.safety.model_dump(exclude_none=True) if file.safety else {}
     limits = {key: value for section in sections.values() for key, value in section.items()}
     chain_seconds, llm_call_seconds = limits.pop("chain_seconds", None), limits.pop("llm_call_seconds", None)

@@ -121,6 +121,8 @@ def read(key: str, data: bytes, path: str) -> Definition:
         _check_topology(document, topology)
         return topology
     if kind == "capability_profile":
+        if not document.data:  # a save that failed must not lift every restriction
+            raise FileError(path, 1, f"is empty; write its lists, or `name: {name}` to allow everything")
         fields = _fields(CapabilityFile, document, name)
         return CapabilityProfile(name, fields.pop("description"), Capabilities(**fields))
     raise ValueError(f"{key} has no file format")

@@ -179,7 +179,9 @@ class _Builder:
                 if found is not None:
                     raise self.error(event, "a second YAML document starts here; remove the --- above it")
                 if not isinstance(node, dict):
-                    raise self.error(event, "expected lines of `key: value`, with a space after the colon")
+                    raise self.error(
+                        event, "expected lines of `key: value`, with a plain space after the colon"
+                    )
                 found = node
         except yaml.MarkedYAMLError as error:
             raise self.syntax_error(error) from None
@@ -266,8 +268,12 @@ class _Builder:
             fix = f"it is nested deeper than the limit of {MAX_DEPTH} levels, so flatten it"
         elif lines[row].lstrip(" ").startswith("\t"):
             fix = "indent with spaces, not tabs"
+        elif lines[row].startswith("```"):
+            fix = "remove the Markdown code fence"
         elif lines[row][column : column + 1] == "@":
             fix = 'quote a word that starts with @, as in "@name"'
+        elif re.search("[\xa0\u3000]", lines[row] + lines[row - 1]):
+            fix = "replace the no-break or full-width space here or just above with a plain one"
         else:
             fix = "check the indentation, and quote text that holds `: `, brackets or ${...}"
         return FileError(self.path, row + 1, f"{problem}; {fix}")

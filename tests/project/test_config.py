@@ -82,7 +82,7 @@ def test_classes_left_out_fall_back_to_standard_or_follow_a_model_chosen_by_name
 def test_addresses_and_options_reach_the_endpoint_but_not_the_settings(load):
     config = load(
         "models:\n  standard:\n    model: openai/m\n    api_base: http://127.0.0.1:1/v1\n"
-        "    api_key: ${MY_KEY}\n    temperature: 0.5\n    api_version: 2024-06-01\n"
+        "    api_key: ${MY_KEY}\n    temperature: '0.5'\n    api_version: 2024-06-01\n"
         "    options: {min_p: 0.1}\n"
     )
     options = {"min_p": 0.1, "temperature": 0.5, "api_version": "2024-06-01"}
@@ -151,6 +151,8 @@ def test_variables_that_hold_secrets_are_known_by_name(load):
         ("models:\n  standard:\n    model: a/b\n    temprature: 1", 4, "'temperature'"),
         ("models:\n  standard:\n    model: a/b\n    api_base: localhost:1", 4, "http://"),
         ("models:\n  standard:\n    model: a/b\n    max_tokens: 40000", 4, "set context_window"),
+        ("models:\n  standard:\n    model: a/b\n    temperature: 0,5", 4, "must be a number"),
+        ("model: strnog", 1, "did you mean 'strong'"),
         ("models:\n  standrad: a/b", 2, "did you mean 'standard'"),
         ("models:\n  light: standard", 2, "the model's own name"),
         ("permissions:\n  file.write: ask\n  file:\n    write: deny", 4, "repeated"),

@@ -103,6 +103,7 @@ def test_plain_markdown_is_a_note():
         ("agent/a", "name: a\nallowed_skills:\n", 2, "write [] to allow none"),
         ("capability_profile/a", "tool_deny:\n  - glob\n  - exce", 3, "did you mean 'exec'"),
         ("capability_profile/a", "skill_deny: a, b", 1, "must be a list"),
+        ("capability_profile/a", "", 1, "is empty"),
         ("topology/t", "members: [a]", 1, "kind is required"),
         ("topology/t", "members: [a]\nkind: team", 2, "needs a leader"),
         ("topology/t", "kind: team\nmembers: [a]\nleader: b", 3, "unknown member 'b'"),

@@ -12,6 +12,8 @@ REFUSED = {
     "tab": (b"a:\n\tb: 1\n", 2, "not tabs"),
     "unquoted at sign": (b"a: 1\nb: [@other]\n", 2, '"@name"'),
     "no space after the colon": (b"model:x\n", 1, "space after the colon"),
+    "code fence": (b"```yaml\na: 1\n```", 1, "code fence"),
+    "no-break space": ("a: 1\nb:\xa02\nc: 3".encode(), 3, "no-break"),
     "second document": (b"a: 1\n---\nb: 2\n", 3, "second YAML document"),
     "python tag": (b"a: !!python/name:len\n", 1, "tags are not supported"),
     "list as a key": (b"a: {{b}}\n", 1, "a key must be text"),

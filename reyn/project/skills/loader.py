@@ -242,8 +242,8 @@ class _Loader:
         for node, skill in self.embedded.items():
             successor = graph[node][0]
             accepted = self._accepted_by(successor, file.final_output)
-            if accepted and (problem := graphs.misfit(node, skill, successor, accepted, self.schemas)):
-                source.error(document, ("graph", node) if node in file.graph else places[node], problem)
+            if accepted and (misfit := graphs.misfit(node, skill, successor, accepted, self.schemas)):
+                source.error(document, ("graph", node) if node in file.graph else places[node], misfit)
         return graph
 
     def _accepted_by(self, node: str, final_output: str) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from jsonschema.exceptions import best_match
 from reyn.core.skill import Schema
 from reyn.project.skills.source import Source
 from reyn.project.validation import MAX_PROBLEMS
-from reyn.project.yamlfile import Document, Location, native, nearest, unknown
+from reyn.project.yamlfile import Document, Location, native, nearest
 
 _Place = tuple[str | int, ...]
 
@@ -46,25 +46,27 @@ def read_schema(source: Source, document: Document, node: Any, at: Location) -> 
         return {}
     parts = dict(_subschemas(schema, ()))
     _keep_text(node, parts)
-    for place, part in parts.items():
+    for part in parts.values():
         # Either would change what the rest means, and the schema is later nested in a larger one.
         part.pop("$schema", None)
         part.pop("$id", None)
-        for key in islice((key for key in part if key not in _KEYWORDS), MAX_PROBLEMS):
-            close = nearest(key, _KEYWORDS, 0.8)
-            line = document.line(*at, *place, key)
-            message = unknown(
-                "schema keyword", key, _KEYWORDS if close else [nearest(key, _KEYWORDS) or "type"]
-            )
-            source.stray_key(document.path, line, message, misspelt=bool(close) and close not in part)
+    strays = ((place, key) for place, part in parts.items() for key in part if key not in _KEYWORDS)
+    for place, key in islice(strays, MAX_PROBLEMS):
+        close = nearest(key, _KEYWORDS, 0.8)
+        message = f"unknown schema keyword {key[:100]!r}; the nearest is {nearest(key, _KEYWORDS)!r}"
+        misspelt = close is not None and close not in parts[place]
+        source.stray_key(document.path, document.line(*at, *place, key), message, misspelt=misspelt)
     if not schema.keys() & Draft202012Validator.VALIDATORS.keys():
         source.error(
             document, at, "this schema would accept anything; add `type: object` and its `properties`"
         )
     for failure in islice(_META.iter_errors(schema), MAX_PROBLEMS):
         cause = best_match([failure])
-        source.error(document, (*at, *cause.absolute_path), f"invalid schema: {cause.message[:300]}")
-    for place, problem in _reference_problems(parts):
+        problem = cause.message[:300]
+        if cause.context:
+            problem = cause.context[0].message[:300]  # "not valid under any" would not say what is valid
+        source.error(document, (*at, *cause.absolute_path), f"invalid schema: {problem}")
+    for place, problem in islice(_reference_problems(parts), MAX_PROBLEMS):
         source.error(document, (*at, *place), problem)
     return schema
 
