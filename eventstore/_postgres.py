@@ -56,12 +56,12 @@ INSERT INTO eventstore_frames (log, first, count, parent, checksum, body)
 SELECT id, %(first)s, %(count)s, %(parent)s, %(checksum)s, %(body)b FROM head RETURNING first
 """
 _HOLDING = "(SELECT max(first) FROM eventstore_frames WHERE log = %(log)s AND first <= %(seq)s)"
-# At most 1,000 frames, and one frame beyond 4 MB.
+# A page ends after 2,000 sequence numbers or 4 MB. With LIMIT in place of the range, a planner whose
+# statistics lag sorts the whole rest of the log for each page.
 _PAGE = f"""
 SELECT first, count, parent, body, checksum FROM (
-    SELECT *, sum(length(body)) OVER (ORDER BY first) - length(body) AS before FROM (
-        SELECT * FROM eventstore_frames WHERE log = %(log)s AND first BETWEEN {_HOLDING} AND %(last)s
-        ORDER BY first LIMIT 1000) page) sized
+    SELECT *, sum(length(body)) OVER (ORDER BY first) - length(body) AS before FROM eventstore_frames
+    WHERE log = %(log)s AND first BETWEEN {_HOLDING} AND %(last)s) page
 WHERE before < 4000000 ORDER BY first
 """
 _END_OWN_STALE_SESSION = """
@@ -162,7 +162,7 @@ class PostgresLog(Log):
 
     def _frames(self, start: int, last: int) -> Iterator[Frame]:
         while start <= last:
-            rows = self._run(_PAGE, seq=start, last=last)
+            rows = self._run(_PAGE, seq=start, last=min(last, start + 1999))
             if not rows:
                 raise self._corrupt(start, "is missing")
             for first, count, parent, body, checksum in rows:
