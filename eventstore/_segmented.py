@@ -100,11 +100,17 @@ class SegmentedLog(Log):
                 f"Cut a torn write of {len(torn)} bytes from {tail.file} at byte {tail.end}; "
                 f"a copy is in {self._place}/{copy}."
             )
-        if tail.frames:
-            # After a failed sync the kernel may call pages clean that never reached the disk.
-            # Syncing again would skip them, unless they are written again first.
-            self._file.write(tail.anchor[0], tail.encode(tail.frames[-1]))
-        self._file.sync()
+        # After a failed sync the kernel may call pages clean that never reached the disk. Syncing again
+        # would skip them, unless they are written again first.
+        latest = tail.encode(tail.frames[-1]) if tail.frames else b""
+        self._file.write(tail.end - len(latest), latest)
+        try:
+            self._file.sync()
+        except OSError:
+            # The frame may have been acknowledged, so it cannot be hidden. Leave it for a reader's sync.
+            with suppress(OSError):
+                self._file.write(tail.end - len(latest), latest)
+            raise
         self._disk.sync_folder("wal")
         self._tail, self._allocated, self.last = tail, tail.end, tail.next - 1
 

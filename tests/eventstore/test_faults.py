@@ -116,6 +116,20 @@ def test_a_frame_recovered_after_a_failed_sync_is_made_durable(monkeypatch):
         assert MemoryLog(disk).last == 1
 
 
+def test_what_a_reader_shows_after_a_failed_recovery_is_durable():
+    for seed in range(20):
+        log = MemoryLog(MemoryDisk(seed))
+        log.disk.arm("kill", nth=3)  # the padding, the frame, then its sync
+        with pytest.raises(WriteFailed):
+            log.append(b"x" * 3000, 1)
+        log.disk.arm("failed_sync")
+        with pytest.raises(WriteFailed):
+            MemoryLog(log.disk)
+        assert MemoryLog(log.disk, write=False).last == 1
+        log.disk.crash()
+        assert MemoryLog(log.disk).last == 1
+
+
 def test_a_snapshot_that_cannot_be_saved_is_only_a_notice():
     log = MemoryLog()
     log.append(b"x", 1)
