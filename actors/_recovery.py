@@ -1,0 +1,113 @@
+"""From a log to a world: folding a branch, and re-executing it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from msgspec import DecodeError, msgpack
+
+from actors._records import AnyStep, Event, StepFailed
+from actors._rules import Rules
+from actors._world import World, blank
+from eventstore import Frame, Log, NewerFormat
+
+V = TypeVar("V")
+
+
+def _decode(rules: Rules[Any], frame: Frame) -> list[AnyStep]:
+    try:
+        return rules.decode(frame.body)
+    except DecodeError as error:
+        raise NewerFormat(
+            f"the record at sequence number {frame.first} is not one that this release knows ({error}); "
+            "upgrade to the release that wrote it"
+        ) from error
+
+
+def read_steps(rules: Rules[Any], log: Log, spans: Sequence[range] | None = None) -> Iterator[AnyStep]:
+    """The steps that begin in `spans`, by default those of the current branch."""
+    for span in log.branch() if spans is None else spans:
+        if not span:
+            continue
+        for frame in log.frames(span.start):
+            if frame.first >= span.stop:
+                break
+            for step in _decode(rules, frame):
+                if step.seq in span:
+                    yield step
+
+
+def load(rules: Rules[V], log: Log, at: int | None = None) -> World[V]:
+    """The world at the end of the step that holds `at`, by default the last."""
+    at = log.last if at is None else at
+    branch: list[range] | None = None
+    world, spans = World(rules), None
+    for seq in log.snapshots():
+        if seq > at:
+            continue
+        # The usual case reads only the frames after the snapshot, whatever the size of the log.
+        rest = [range(seq + 1, at + 1)]
+        if seq < at and any(f.parent != f.first - 1 for f in log.frames(seq + 1) if f.first <= at):
+            branch = branch or log.branch(at)
+            if not any(seq in span for span in branch):
+                continue
+            rest = [range(max(span.start, seq + 1), span.stop) for span in branch]
+        if restored := _restore(rules, log.get_snapshot(seq)):
+            world, spans = restored, rest
+            break
+    if spans is None:
+        spans = branch or (log.branch(at) if at else [])
+    apply = world.apply
+    for step in read_steps(rules, log, spans):
+        apply(step)
+    world.ctx.stirred.clear()
+    return world
+
+
+def _restore(rules: Rules[V], data: bytes | None) -> World[V] | None:
+    try:
+        return None if data is None else World.restore(rules, data)
+    except DecodeError:
+        return None
+
+
+@dataclass
+class Difference(Exception):
+    """The first event that came out otherwise. None stands for "the step ended here"."""
+
+    seq: int
+    actor: str
+    recorded: Event | None
+    decided: Event | None
+
+
+def same_bytes(recorded: Event, decided: Event) -> bool:
+    return recorded == decided or msgpack.encode(recorded) == msgpack.encode(decided)
+
+
+def reexecute(world: World[Any], step: AnyStep, same: Callable[[Any, Any], bool] = same_bytes) -> None:
+    """Decide a logged step again and move `world` past it, or raise the first Difference."""
+    if step.message is None:
+        return world.apply(step)
+    again = blank(step)
+
+    def compare(decided: Event | None) -> Any:
+        index = len(again.events)
+        recorded = step.events[index] if index < len(step.events) else None
+        if recorded is not decided and (recorded is None or decided is None or not same(recorded, decided)):
+            raise Difference(step.seq + index, step.actor, recorded, decided)
+        return recorded
+
+    # A failure may have had an outside cause, such as a lack of memory, so it is taken as an input.
+    first = step.events[0]
+    try:
+        world.run(again, first.error if isinstance(first, StepFailed) else None, compare)
+    except Difference:
+        raise
+    except Exception as error:
+        compare(StepFailed(describe(error)))
+    compare(None)
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"[:1000].encode(errors="replace").decode()

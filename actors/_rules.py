@@ -1,0 +1,110 @@
+"""How an application describes its actors. Every function named here must be pure."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Generic, TypeVar, Union
+
+from msgspec import Struct, msgpack
+
+from actors import _records as records
+from actors._records import AnyStep, Event, Letter
+
+S = TypeVar("S")
+V = TypeVar("V")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Rejected(Exception):
+    """Raised by `decide` to turn an input away. The caller gets it, and nothing is logged."""
+
+
+class Effect(Struct, gc=False):
+    """Outside work. `id` is the number of the event that logged the intent, so each attempt has its own."""
+
+    id: int
+    topic: str
+    job: Any
+
+
+class Timer(Struct, gc=False):
+    id: int
+    topic: str
+    at: int  # on the running clock
+
+
+Work = Effect | Timer
+
+
+class Context(Generic[V]):
+    """The shared view, and what the loop supplies to one step."""
+
+    __slots__ = ("actor", "clock", "letter", "message", "queued", "seq", "stirred", "topic", "ts", "view")
+
+    def __init__(self, view: V) -> None:
+        self.view = view
+        self.seq = 1  # in `decide`, of the next event; in `evolve`, of the event at hand
+        self.actor = self.topic = ""
+        self.ts = self.clock = 0
+        self.message: Any = None
+        self.letter = 0  # the number of `message`, if it is mail
+        self.queued: dict[str, deque[Letter[Any]]] = {}  # waiting mail, by address; read-only
+        self.stirred: dict[str, None] = {}  # an observer adds the actors whose `work` it has changed
+
+
+class Table(dict[type, Callable[..., Any]]):
+    """Functions by the type of event or message that they handle."""
+
+    def on(self, *types: type) -> Callable[[F], F]:
+        def register(function: F) -> F:
+            self.update(dict.fromkeys(types, function))
+            return function
+
+        return register
+
+
+@dataclass(frozen=True)
+class Behaviour(Generic[S, V]):
+    """One kind of actor. Its addresses are `kind` or `kind/anything`.
+
+    `decide` yields events and changes nothing. Each event is applied as it is yielded, so the code after
+    a `yield` sees its result. `evolve` and the observers must not keep and later change part of an event.
+    """
+
+    state: type[S]
+    initial: Callable[[str], S]
+    decide: Callable[[S, Any, Context[V]], Iterator[Event]]
+    evolve: Mapping[type, Callable[[S, Any, Context[V]], None]]
+    work: Callable[[S, Context[V]], Sequence[Work]] = lambda state, ctx: ()
+    ready: Callable[[S, V], bool] = lambda state, view: True  # for the next letter that is not urgent
+    idle: Callable[[S], bool] = lambda state: False  # has no work, so it can be unloaded
+    ended: Callable[[S, V], bool] = lambda state, view: False  # its state can be forgotten
+    failed: Callable[[S, str, Context[V]], Iterator[Event]] = lambda state, error, ctx: iter(())
+
+
+@dataclass(frozen=True)
+class Rules(Generic[V]):
+    """The actors, and a view that all may read and only `observers` change, as they see each event."""
+
+    kinds: Mapping[str, Behaviour[Any, V]]
+    events: Sequence[type]
+    inputs: Sequence[type]
+    view: type[V]
+    observers: Mapping[type, Callable[[V, Any, Context[V]], None]]
+    results: Any = Any  # the type of what effects return
+    version: int = 1  # of the shape of the states and the view; snapshots of another are ignored
+
+    @cached_property
+    def event_type(self) -> Any:
+        own = (records.StepFailed, records.Dropped, records.Withdrawn, records.Regarding)
+        return Union[(*own, *self.events)]
+
+    @cached_property
+    def decode(self) -> Callable[[bytes], list[AnyStep]]:
+        """Reads the body of one frame."""
+        finished: Any = records.Finished
+        own = (finished[self.results], records.Crashed, records.Interrupted, records.Fired)
+        step: Any = records.Step
+        steps: Any = list
+        return msgpack.Decoder(steps[step[Union[(*own, *self.inputs)], self.event_type]]).decode

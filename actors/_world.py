@@ -1,0 +1,191 @@
+"""All actors' states and mailboxes at one point of the log. No I/O: steps in, steps out."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any, Generic, TypeVar
+
+from msgspec import Raw, Struct, msgpack
+
+from actors._records import AnyStep, Dropped, Event, Letter, Mail, Regarding, Step, StepFailed, Withdrawn
+from actors._rules import Behaviour, Context, Rules
+
+V = TypeVar("V")
+
+
+class _Snapshot(Struct):
+    version: int
+    seq: int
+    ts: int
+    clock: int
+    view: Raw
+    letters: Raw
+    awake: dict[str, bytes]
+    parked: dict[str, bytes]
+
+
+class World(Generic[V]):
+    def __init__(self, rules: Rules[V]) -> None:
+        self.rules = rules
+        self.ctx = Context(rules.view())
+        self.awake: dict[str, tuple[Behaviour[Any, V], Any]] = {}
+        self.parked: dict[str, bytes] = {}  # idle actors, encoded
+        self.urgent: dict[str, deque[Letter[Any]]] = {}
+        self.queued = self.ctx.queued
+        self._observers = rules.observers
+
+    @property
+    def view(self) -> V:
+        return self.ctx.view
+
+    @property
+    def seq(self) -> int:
+        return self.ctx.seq - 1
+
+    def actor(self, address: str) -> tuple[Behaviour[Any, V], Any]:
+        """The behaviour and state at `address`, loaded or created if need be."""
+        found = self.awake.get(address)
+        if found is None:
+            kind = self.rules.kinds[address.partition("/")[0]]
+            data = self.parked.pop(address, None)
+            state = kind.initial(address) if data is None else msgpack.decode(data, type=kind.state)
+            found = self.awake[address] = kind, state
+        return found
+
+    def park(self, address: str) -> None:
+        found = self.awake.get(address)
+        if found and found[0].idle(found[1]):
+            self.parked[address] = msgpack.encode(found[1])
+            del self.awake[address]
+
+    def next_letter(self, address: str) -> Letter[Any] | None:
+        if address in self.urgent:
+            return self.urgent[address][0]
+        if address in self.queued:
+            kind, state = self.actor(address)
+            if kind.ready(state, self.ctx.view):
+                return self.queued[address][0]
+        return None
+
+    def apply(self, step: AnyStep) -> None:
+        """Fold a logged step."""
+        kind, state = self._begin(step)
+        for event in step.events:
+            self._evolve(kind, state, event)
+        if kind.ended(state, self.ctx.view):
+            del self.awake[step.actor]
+
+    def run(
+        self, step: AnyStep, error: str | None = None, check: Callable[[Event], Event] | None = None
+    ) -> None:
+        """Decide `step`, which has no events yet, and fill them in.
+
+        With `error`, the actor's `failed` runs instead of its `decide`. `check` sees each event before it
+        is applied and may replace it. If this raises after an event, the world must be loaded again.
+        """
+        kind, state = self._begin(step)
+        ctx = self.ctx
+        events: Iterator[Event]
+        if error is None:
+            events = kind.decide(state, ctx.message, ctx)
+        else:
+            events = chain([StepFailed(error)], kind.failed(state, error, ctx))
+        for event in events:
+            step.events.append(check(event) if check else event)
+            self._evolve(kind, state, step.events[-1])
+        if ctx.letter and not step.events:
+            step.events.append(check(Dropped()) if check else Dropped())
+            ctx.seq += 1
+        if kind.ended(state, ctx.view):
+            del self.awake[step.actor]
+
+    def _begin(self, step: AnyStep) -> tuple[Behaviour[Any, V], Any]:
+        ctx = self.ctx
+        ctx.seq, ctx.actor, ctx.topic = step.seq, step.actor, step.topic
+        ctx.ts, ctx.clock = step.ts, step.clock
+        if type(step.message) is int:
+            ctx.letter, ctx.message = step.message, self._take(step.actor, step.message).mail
+        else:
+            ctx.letter, ctx.message = 0, step.message
+        return self.awake.get(step.actor) or self.actor(step.actor)
+
+    def _evolve(self, kind: Behaviour[Any, V], state: Any, event: Event) -> None:
+        ctx, cls = self.ctx, type(event)
+        if cls in kind.evolve:
+            kind.evolve[cls](state, event, ctx)
+        if cls in self._observers:
+            self._observers[cls](ctx.view, event, ctx)
+        if isinstance(event, Mail):
+            if event.to:
+                self._put(Letter(ctx.seq, ctx.topic, event))
+        elif type(event) is Regarding:
+            ctx.topic = event.topic
+        elif type(event) is Withdrawn:
+            gone = set(event.letters)
+            for letter in self.queued.pop(ctx.actor):
+                if letter.seq not in gone:
+                    self._put(letter)
+        ctx.seq += 1
+
+    def _put(self, letter: Letter[Any]) -> None:
+        boxes = self.urgent if letter.mail.urgent else self.queued
+        box = boxes.get(letter.mail.to)
+        if box is None:
+            box = boxes[letter.mail.to] = deque()
+        box.append(letter)
+
+    def _take(self, address: str, seq: int) -> Letter[Any]:
+        for boxes in (self.urgent, self.queued):
+            box = boxes.get(address)
+            if box and box[0].seq == seq:
+                if len(box) == 1:
+                    del boxes[address]
+                return box.popleft()
+        raise LookupError(f"letter {seq} is not next in the mailbox of {address}")
+
+    def letters(self) -> list[Letter[Any]]:
+        boxes = chain(self.urgent.values(), self.queued.values())
+        return sorted(chain.from_iterable(boxes), key=lambda letter: letter.seq)
+
+    def states(self) -> dict[str, bytes]:
+        """Every actor's encoded state, by address. One that is as it began is the same as none."""
+        encoded = {address: msgpack.encode(state) for address, (_, state) in self.awake.items()}
+        return {
+            address: data
+            for address, data in sorted((self.parked | encoded).items())
+            if data != msgpack.encode(self.rules.kinds[address.partition("/")[0]].initial(address))
+        }
+
+    def snapshot(self) -> bytes:
+        awake: dict[str, bytes] = {}
+        parked = dict(self.parked)
+        for address, (kind, state) in self.awake.items():
+            (parked if kind.idle(state) else awake)[address] = msgpack.encode(state)
+        ctx = self.ctx
+        view, letters = Raw(msgpack.encode(ctx.view)), Raw(msgpack.encode(self.letters()))
+        return msgpack.encode(
+            _Snapshot(self.rules.version, self.seq, ctx.ts, ctx.clock, view, letters, awake, parked)
+        )
+
+    @classmethod
+    def restore(cls, rules: Rules[V], data: bytes) -> "World[V] | None":
+        """None if the snapshot is of another version."""
+        saved = msgpack.decode(data, type=_Snapshot)
+        if saved.version != rules.version:
+            return None
+        world = cls(rules)
+        ctx = world.ctx
+        ctx.view = msgpack.decode(saved.view, type=rules.view)
+        ctx.seq, ctx.ts, ctx.clock = saved.seq + 1, saved.ts, saved.clock
+        world.parked = saved.parked | saved.awake
+        for address in saved.awake:
+            world.actor(address)
+        generic: Any = Letter
+        for letter in msgpack.decode(saved.letters, type=list[Raw]):
+            world._put(msgpack.decode(letter, type=generic[rules.event_type]))
+        return world
+
+
+def blank(step: AnyStep) -> AnyStep:
+    """The same inputs, with no events."""
+    return Step(step.seq, step.actor, step.topic, step.ts, step.clock, step.message, [])
