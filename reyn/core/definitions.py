@@ -123,6 +123,7 @@ class McpTool(Value, frozen=True):
 class McpServer(Definition, frozen=True, tag="mcp_server"):
     name: str
     tools: tuple[McpTool, ...] = ()
+    signature: str = ""  # of its entry in reyn.yaml when the tools were listed
 
     @property
     def key(self) -> str:

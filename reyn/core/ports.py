@@ -30,6 +30,7 @@ class ModelRequest(Struct):
     agent: str = ""
     purpose: str = "router"  # or "synthesis", "compaction", "phase"
     phase: str = ""  # `skill.phase`, when the purpose is "phase"
+    for_user: bool = False  # its text is a reply to the user, so it is worth streaming
 
 
 class ToolCall(Value, frozen=True):

@@ -1,0 +1,35 @@
+"""Where to cut a history that no longer fits."""
+
+from reyn.core.definitions import ModelSpec
+from reyn.core.talk import Prompt, Talk, size
+
+BYTES_PER_TOKEN = 3  # cautious for English, and about right for Chinese and Japanese
+MIN_BYTES = 1024
+
+
+def capacity(spec: ModelSpec, prompt: Prompt) -> int:
+    """The bytes of history that fit beside the prompt and the reply."""
+    return max((spec.context_window - spec.max_tokens) * BYTES_PER_TOKEN - prompt.size, MIN_BYTES)
+
+
+def cut(talk: Talk, capacity: int, turn_start: int) -> tuple[int, int] | None:
+    """How many of the oldest messages to summarise, and how many bytes of them to send.
+
+    It aims to leave half the capacity, and cuts between turns. Only a turn too long by itself is cut
+    within, and then never between a call and its result. One message is never summarised alone, so each
+    round makes the history shorter.
+    """
+    best, taken = None, 0
+    for index, message in enumerate(talk.messages):
+        left = talk.size - taken
+        within_turn = index > turn_start
+        if within_turn and best and talk.size - best[1] <= capacity:
+            break
+        if index > 1 and message["role"] == ("assistant" if within_turn else "user"):
+            if best and taken > capacity:
+                break
+            best = index, taken
+            if left <= capacity // 2:
+                break
+        taken += size(message)
+    return best and (best[0], min(best[1], capacity))

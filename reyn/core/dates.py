@@ -1,0 +1,23 @@
+"""Calendar arithmetic on a given time, in UTC. `datetime` is kept out of the core since it holds a clock."""
+
+from functools import lru_cache
+
+DAY_MS = 86_400_000
+
+
+@lru_cache(maxsize=8)
+def date(day: int) -> str:
+    """The ISO date `day` days after 1970-01-01."""
+    year = 1970
+    while True:
+        february = 29 if year % 4 == 0 and (year % 100 or year % 400 == 0) else 28
+        for month, length in enumerate((31, february, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31), 1):
+            if day < length:
+                return f"{year}-{month:02}-{day + 1:02}"
+            day -= length
+        year += 1
+
+
+def timestamp(ts: int) -> str:
+    day, ms = divmod(ts, DAY_MS)
+    return f"{date(day)}T{ms // 3_600_000:02}:{ms // 60_000 % 60:02}:{ms // 1000 % 60:02}.{ms % 1000:03}Z"

@@ -1,0 +1,184 @@
+"""The permission gate. The phase, the skill, the agent's capabilities and the project must all agree."""
+
+import posixpath
+import shlex
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from reyn.core.capabilities import Access, access
+from reyn.core.data import clip, dumps, mismatch
+from reyn.core.definitions import Approval
+from reyn.core.events import Caller
+from reyn.core.paths import covering, protected, within
+from reyn.core.ports import Op, Reach
+from reyn.core.skill import PathRule
+from reyn.core.tools import CHANGES, tool_name
+from reyn.core.view import Refusal, Registry, Task, workspace
+
+
+class Denied(Refusal):
+    def __init__(self, message: str) -> None:
+        super().__init__("permission_denied", message)
+
+
+class Need(NamedTuple):
+    """What the project's policy must allow."""
+
+    permission: str
+    scope: str
+    declared: bool = False  # a path that the skill declares, so one "once" covers the run
+
+
+def summary(op: Op) -> str:
+    return {
+        "file": f"{op.op} {op.path} {op.pattern}".rstrip(),
+        "exec": shlex.join(op.argv),
+        "mcp": f"{op.server}.{op.tool} {dumps(op.args)}",
+        "python": f"{op.module}.{op.function} ({op.mode})",
+    }.get(op.kind) or (op.url or op.query or op.question or op.skill or op.path)
+
+
+class Gate:
+    """For one op, whose `task` was made by a router turn or a skill run."""
+
+    def __init__(self, view: Registry, task: Task, caller: Caller) -> None:
+        self.view, self.task, self.caller = view, task, caller
+        self.access: Access = access(view, view.agents[task.agent], task.grant)
+        self.workspace = workspace(task.reply_to)
+        self.base = self.access.base or self.workspace
+        self.reads_base = task.nesting <= 1  # a sub-skill starts with nothing
+
+    def path(self, given: str) -> str:
+        """Not normalised: `link/..` means something else once the link is followed."""
+        first, _, rest = given.partition("/")
+        return (
+            posixpath.join(self.workspace, rest) if first == "workspace" else posixpath.join(self.base, given)
+        )
+
+    def admit(self, op: Op) -> None:
+        """The checks that need no path. Raises Refusal."""
+        declared, phase_ops, tool = self.caller.permissions, self.caller.allowed_ops, tool_name(op)
+        if phase_ops is not None and op.kind not in phase_ops:
+            raise Denied(
+                f"{op.kind} is not among this phase's allowed_ops ({', '.join(phase_ops) or 'none'})"
+            )
+        denied_by = (
+            self.access.denies_mcp(op.server, op.tool)
+            if op.kind == "mcp"
+            else tool and self.access.denies_tool(tool)
+        )
+        if denied_by:
+            raise Denied(f"{self.task.agent} may not use {tool}: denied by {denied_by}")
+        if declared is not None:
+            missing = {
+                "exec": not declared.shell and "shell: true",
+                "web_fetch": not declared.web and "web: true",
+                "web_search": not declared.web and "web: true",
+                "mcp": op.server not in declared.mcp and f"mcp: [{clip(op.server, 40)}]",
+            }.get(op.kind)
+            if missing:
+                raise Denied(f"{op.kind} needs `{missing}` under permissions in the skill's skill.md")
+        if op.kind == "mcp":
+            self._check_mcp(op)
+
+    def _check_mcp(self, op: Op) -> None:
+        server = self.view.mcp_servers.get(op.server)
+        if server is None:
+            raise Refusal(
+                "unknown_action",
+                f"no such MCP server; there are: {', '.join(self.view.mcp_servers) or 'none'}",
+            )
+        tools = {tool.name: tool for tool in server.tools if not self.access.denies_mcp(op.server, tool.name)}
+        if op.tool not in tools:
+            raise Refusal("unknown_action", f"{op.server} has no such tool; it has: {', '.join(tools)}")
+        tool = tools[op.tool]
+        if problem := mismatch(tool.schema, op.args):
+            raise Refusal(
+                "invalid_arguments",
+                f"{problem}. {tool.name}: {tool.description} Schema: {dumps(tool.schema)}",
+            )
+
+    def need(self, op: Op) -> Need | None:
+        """What is left for the policy to decide, given the op's real path. Raises Denied."""
+        match op.kind:
+            case "file" | "lint":
+                return self._file_need(op.path, op.op in CHANGES, op.op in ("glob", "grep", ""))
+            case "exec":
+                return Need("exec", op.argv[0])
+            case "web_fetch":
+                try:
+                    return Need("web.fetch", urlsplit(op.url).hostname or "")
+                except ValueError:
+                    raise Refusal("invalid_arguments", "that is not a URL") from None
+            case "web_search":
+                return Need("web.search", "any query")
+            case "mcp":
+                return Need("mcp", op.server)
+            case "python" if op.mode == "unsafe":
+                return Need("python.unsafe", f"{op.module}.{op.function}")
+        return None
+
+    def _file_need(self, path: str, write: bool, tree: bool) -> Need | None:
+        permission = "file.write" if write else "file.read"
+        if within(path, self.workspace):
+            return None
+        if protected(path, self.workspace, write=write):
+            raise Denied(
+                f"{clip(path, 200)} is protected: no op reaches .reyn/ or .env files, or writes reyn.yaml"
+            )
+        if self.base != "." and not within(path, self.base):
+            raise Denied(f"{clip(path, 200)} is outside the base directory {self.base}")
+        free_to_read = not write and within(path, self.base)
+        if free_to_read and self.reads_base:
+            return None
+        if self.caller.permissions is None:
+            return Need(permission, path)
+        rule = covering((rule for rule in self._declared(write) if rule.recursive or not tree), path)
+        if rule is None:
+            raise Denied(
+                f"{clip(path, 200)} is not declared under permissions: {permission} in the skill's skill.md"
+            )
+        return None if free_to_read else Need(permission, rule.path, declared=True)
+
+    def _declared(self, write: bool) -> list[PathRule]:
+        declared = self.caller.permissions
+        rules = () if declared is None else declared.write if write else declared.read
+        return [PathRule(posixpath.normpath(posixpath.join(self.base, r.path)), r.recursive) for r in rules]
+
+    def verdict(self, need: Need) -> str:
+        """allow, ask or deny. A `deny` in the policy beats any approval."""
+        policy = self.view.settings.permissions.get(need.permission, "ask")
+        if policy != "ask":
+            return policy
+        once = f"{need.permission} {need.scope}" in self.view.tasks[self.task.parent].allowed
+        return "allow" if once or need.scope in self._approved(need.permission) else "ask"
+
+    def _approved(self, permission: str) -> list[str]:
+        approvals = self.view.kept.approvals
+        entries = approvals.entries if approvals else ()
+        return [a.scope for a in entries if a.subject == self.caller.subject and a.permission == permission]
+
+    def approval(self, need: Need) -> Approval:
+        return Approval(self.caller.subject, need.permission, need.scope)
+
+    def reach(self) -> Reach:
+        """What a subprocess may see: only what the file tools could reach without a question."""
+        return Reach(self.base, self.workspace, self._open_rules(False), self._open_rules(True))
+
+    def _open_rules(self, write: bool) -> tuple[PathRule, ...]:
+        tools = ("write_file", "edit_file", "delete_file") if write else ("read_file",)
+        if any(map(self.access.denies_tool, tools)):
+            return ()
+        rules = [PathRule(self.base, True), *self._declared(write)]
+        if self.caller.permissions is None:
+            rules += map(PathRule, self._approved("file.write" if write else "file.read"))
+        return tuple(dict.fromkeys(rule for rule in rules if self._is_open(rule, write)))
+
+    def _is_open(self, rule: PathRule, write: bool) -> bool:
+        try:
+            need = self._file_need(rule.path, write, rule.recursive)
+        except Denied:
+            return False
+        if need and not need.declared and rule.recursive:  # an approval is for one path, not for a tree
+            return self.view.settings.permissions.get(need.permission) == "allow"
+        return need is None or self.verdict(need) == "allow"

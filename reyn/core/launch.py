@@ -1,0 +1,61 @@
+"""Starting ops and skill runs. Every way of composing comes through here."""
+
+from typing import Any
+
+from reyn.core import events as ev
+from reyn.core.capabilities import access
+from reyn.core.data import clip, dumps, mismatch
+from reyn.core.limits import THIS_CHAIN, checkpoint
+from reyn.core.ports import Op
+from reyn.core.prompts import offered_skills
+from reyn.core.skill import Artifact, Skill
+from reyn.core.tasks import enclosing_run, run_id
+from reyn.core.view import Ctx, Events, Refusal, Task
+
+
+def request_op(ctx: Ctx, task: Task, op: Op, caller: ev.Caller | None = None) -> ev.OpRequested:
+    """Without `caller`, on behalf of the agent's router."""
+    caller = caller or ev.Caller(ctx.view.agents[task.agent].accounts[-1])
+    return ev.OpRequested(f"op/{task.agent}/{ctx.seq}", task.id, op, caller)
+
+
+def accept(skill: Skill, types: tuple[str, ...], given: Any) -> Artifact:
+    """`given` as a valid artifact of one of `types`. It may be an artifact, its data, or plain text."""
+    if isinstance(given, dict) and given.keys() == {"type", "data"} and given["type"] in types:
+        given = Artifact(**given)
+    if isinstance(given, Artifact):
+        if given.type not in types:
+            raise Refusal(
+                "invalid_artifact", f"{skill.name} needs {' or '.join(types)} here, not {given.type}"
+            )
+        types, given = (given.type,), given.data
+    elif isinstance(given, str) and "user_message" in types:
+        types, given = ("user_message",), {"text": given}
+    problems = []
+    for name in types:
+        problem = mismatch(skill.schemas[name], given)
+        if problem is None:
+            return Artifact(name, given)
+        problems.append(f"{name}: {problem}. Its schema is {dumps(skill.schemas[name])}")
+    raise Refusal("invalid_artifact", f"the input does not fit {'; or '.join(problems)}")
+
+
+def entry_artifact(skill: Skill, given: Any) -> Artifact:
+    return accept(skill, skill.phases[skill.entry].inputs, given)
+
+
+def launch(ctx: Ctx, parent: Task, name: str, given: Any, reply_to: str) -> Events:
+    view = ctx.view
+    allowed, skill = access(view, view.agents[parent.agent], parent.grant), view.skills.get(name)
+    if skill is None or not skill.listed:
+        valid = ", ".join(known.name for known in offered_skills(view, allowed)) or "none"
+        raise Refusal("unknown_skill", f"there is no skill {clip(name, 80)!r}; valid skills: {valid}")
+    if denied_by := allowed.denies_skill(name):
+        message = f"{parent.agent} may not run skill {name}: denied by {denied_by}"
+        yield ev.PermissionDenied("run_skill", message)
+        raise Refusal("permission_denied", message)
+    artifact = entry_artifact(skill, given)
+    scope, base = f"{THIS_CHAIN}:{parent.chain_id}", view.settings.max_skill_depth
+    yield from checkpoint(ctx, parent, "safety.loop.max_skill_depth", scope, base, parent.nesting + 1)
+    address, outer = f"run/{parent.agent}/{ctx.seq}", enclosing_run(view, parent.id)
+    yield ev.SkillStarted(address, parent.agent, name, run_id(ctx.seq), artifact, parent.id, reply_to, outer)

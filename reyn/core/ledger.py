@@ -1,0 +1,165 @@
+"""Budgets by reservation. A call holds its worst case while it runs, so spent plus held stays under a cap."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from reyn.core import events as ev
+from reyn.core.dates import DAY_MS, date
+from reyn.core.definitions import Budget, ModelSpec
+from reyn.core.limits import THIS_CHAIN, allowance, checkpoint
+from reyn.core.view import Ctx, Events, Hold, Refusal, Registry, Steps, Task, Wait, observe
+
+MIN_OUTPUT_TOKENS = 16  # with less than this left, a call is not worth making
+MAX_TEXTS = 1024
+
+
+class _Cap(NamedTuple):
+    limit: str
+    account: str
+    budget: Budget
+    money: bool
+    spent: float
+
+
+def chain_account(chain_id: str) -> str:
+    return f"{THIS_CHAIN}:{chain_id}"
+
+
+@lru_cache(maxsize=2)
+def _periods(day: int) -> tuple[str, str]:
+    return f"day:{date(day)}", f"month:{date(day)[:7]}"
+
+
+def price(spec: ModelSpec, input_tokens: int, output_tokens: int) -> float | None:
+    if spec.input_usd_per_token is None or spec.output_usd_per_token is None:
+        return None
+    return input_tokens * spec.input_usd_per_token + output_tokens * spec.output_usd_per_token
+
+
+def _caps(ctx: Ctx, task: Task) -> Iterator[_Cap]:
+    view = ctx.view
+    day, month = _periods(ctx.ts // DAY_MS)
+    accounts = {
+        "per_chain": (chain_account(task.chain_id),),
+        "per_agent": view.agents[task.agent].accounts,
+        "daily": (day,),
+        "monthly": (month,),
+    }
+    for name, budget in view.settings.budgets.items():
+        money = name.endswith("_cost_usd")
+        spent = view.kept.usd if money else view.kept.tokens
+        for account in accounts[name.removesuffix("_cost_usd" if money else "_tokens")]:
+            yield _Cap(f"cost.{name}", account, budget, money, spent.get(account, 0))
+
+
+def _cost(cap: _Cap, spec: ModelSpec, input_tokens: int, output_tokens: int) -> float:
+    return (price(spec, input_tokens, output_tokens) or 0.0) if cap.money else input_tokens + output_tokens
+
+
+def room(ctx: Ctx, task: Task, spec: ModelSpec, input_tokens: int) -> int | None:
+    """The most output that the caps leave, or None if only other calls' reservations are in the way."""
+    view, output = ctx.view, spec.max_tokens
+    caps = [
+        (cap, allowance(view, task, cap.limit, cap.account, cap.budget.hard_limit) - cap.spent)
+        for cap in _caps(ctx, task)
+    ]
+    for cap, left in caps:
+        if each := _cost(cap, spec, 0, 1):
+            output = min(output, int((left - _cost(cap, spec, input_tokens, 0)) // each))
+    for cap, left in caps:
+        held = sum(
+            h.usd if cap.money else h.tokens for h in view.kept.holds.values() if cap.account in h.accounts
+        )
+        if held and held + _cost(cap, spec, input_tokens, max(output, 1)) > left:
+            return None
+    return output
+
+
+def reserve(ctx: Ctx, task: Task, spec: ModelSpec, input_tokens: int) -> Steps:
+    """Gives the call's maximum output; raises Wait or Refusal if it cannot start now."""
+    for cap in list(_caps(ctx, task)):
+        if cap.money and price(spec, 0, 0) is None:
+            message = (
+                f"{cap.limit} is set but model {spec.model} has no price; set input_cost_per_token and "
+                "output_cost_per_token for it under models in reyn.yaml"
+            )
+            yield ev.LimitRefused(task.id, cap.limit, cap.account, message)
+            raise Refusal("unpriced_model", message)
+        least = cap.spent + _cost(cap, spec, input_tokens, min(MIN_OUTPUT_TOKENS, spec.max_tokens))
+        yield from checkpoint(ctx, task, cap.limit, cap.account, cap.budget.hard_limit, least)
+    output = room(ctx, task, spec, input_tokens)
+    if output is None:
+        yield ev.LlmStalled(task.id, spec.name, input_tokens)
+        raise Wait
+    return output
+
+
+def warnings(ctx: Ctx, task: Task, tokens: int, usd: float) -> Events:
+    """Call after settling that much."""
+    for cap in list(_caps(ctx, task)):
+        mark = cap.budget.hard_limit * cap.budget.warn_ratio
+        if cap.spent - (usd if cap.money else tokens) < mark <= cap.spent:
+            yield ev.BudgetWarning(
+                cap.limit, f"warning: {cap.spent:.10g} of {cap.limit} ({cap.budget.hard_limit:.10g}) is spent"
+            )
+
+
+def _settle(view: Registry, call: int, tokens: int, usd: float | None, ctx: Ctx) -> None:
+    kept = view.kept
+    hold = kept.holds.pop(call, None)
+    if hold is None:
+        return  # a rewind has charged it already
+    for account in hold.accounts:
+        kept.tokens[account] = kept.tokens.get(account, 0) + tokens
+        if usd:
+            kept.usd[account] = kept.usd.get(account, 0.0) + usd
+    if view.stalled:
+        ctx.stirred.update(dict.fromkeys(view.stalled.values()))
+
+
+def forfeit(view: Registry, call: int, ctx: Ctx) -> None:
+    """A call whose usage will never be known counts at its reservation."""
+    if hold := view.kept.holds.get(call):
+        _settle(view, call, hold.tokens, hold.usd, ctx)
+
+
+def close_account(view: Registry, chain_id: str) -> None:
+    account = chain_account(chain_id)
+    view.kept.tokens.pop(account, None)
+    view.kept.usd.pop(account, None)
+
+
+@observe.on(ev.LlmCalled)
+def _called(view: Registry, event: ev.LlmCalled, ctx: Ctx) -> None:
+    task = view.tasks[event.task]
+    task.call = ctx.seq
+    view.chains[ctx.topic].calls += 1
+    accounts = (chain_account(ctx.topic), *_periods(ctx.ts // DAY_MS), *view.agents[task.agent].accounts)
+    view.kept.holds[ctx.seq] = Hold(accounts, event.reserved_tokens, event.reserved_usd or 0.0)
+    if view.stalled:
+        view.stalled.pop(task.id, None)
+    if event.texts:
+        view.texts.update(event.texts)
+        while len(view.texts) > MAX_TEXTS:
+            del view.texts[next(iter(view.texts))]
+
+
+@observe.on(ev.LlmResponded)
+def _responded(view: Registry, event: ev.LlmResponded, ctx: Ctx) -> None:
+    view.tasks[event.task].call = 0
+    _settle(view, event.call, event.input_tokens + event.output_tokens, event.cost_usd, ctx)
+
+
+@observe.on(ev.LlmFailed)
+def _failed(view: Registry, event: ev.LlmFailed, ctx: Ctx) -> None:
+    view.tasks[event.task].call = 0
+    if event.billed:
+        forfeit(view, event.call, ctx)
+    else:
+        _settle(view, event.call, 0, None, ctx)
+
+
+@observe.on(ev.LlmStalled)
+def _stalled(view: Registry, event: ev.LlmStalled, ctx: Ctx) -> None:
+    view.stalled[event.task] = ctx.actor

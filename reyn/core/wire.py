@@ -1,0 +1,138 @@
+"""The two tool modes. History is kept with native tool calls; `json` mode is a translation at the edge."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from msgspec import json
+
+from reyn.core.data import dumps, find_object, parse_object
+from reyn.core.definitions import ModelSpec
+from reyn.core.ports import Completion, Message, ModelRequest, ToolCall
+from reyn.core.tools import INVOKE, TOOLS
+from reyn.core.view import Refusal
+
+# Room for what a chat template and this translation add, so that bytes stay an upper bound on tokens.
+MESSAGE_OVERHEAD_BYTES = 16
+REQUEST_OVERHEAD_BYTES = 400
+
+_TOOL_NAME = re.compile(r"[a-zA-Z][a-zA-Z0-9_-]{0,63}\Z")
+_REPLY_TEXT = re.compile(r'"reply_text"\s*:\s*"((?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+)')
+_offer = lru_cache(maxsize=64)(json.decode)
+
+
+def model_request(
+    spec: ModelSpec,
+    purpose: str,
+    system: str,
+    offer: str,
+    history: list[Message],
+    max_tokens: int,
+    input_bytes: int,
+) -> ModelRequest:
+    """The messages and the offer are shared with the state: a transport must not change them."""
+    request = ModelRequest(spec, [{"role": "system", "content": system}], max_tokens, purpose=purpose)
+    if purpose == "compaction":
+        request.messages.append(
+            {"role": "user", "content": _transcript(history, input_bytes - len(system) - 100)}
+        )
+    elif purpose == "phase":
+        request.messages += history
+        request.schema = _offer(offer)
+    elif spec.tool_mode == "json":
+        request.messages += map(_without_tools, history)
+        request.schema = _offer(offer)
+    else:
+        request.messages += history
+        request.tools = _offer(offer) or None
+    return request
+
+
+def _transcript(history: list[Message], limit_bytes: int) -> str:
+    lines = (
+        f"{m['role']}: {m.get('content') or ''}"
+        + (dumps(list(map(_action, m["tool_calls"]))) if "tool_calls" in m else "")
+        for m in history
+    )
+    return "\n".join(lines).encode()[:limit_bytes].decode(errors="ignore")
+
+
+def _action(call: Message) -> dict[str, Any]:
+    name, args = call["function"]["name"], json.decode(call["function"]["arguments"])
+    if name == INVOKE:
+        name, args = args.get("action_name"), args.get("args")
+    return {"name": name, "args": args}
+
+
+def _without_tools(message: Message) -> Message:
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"[Result] {message['content']}"}
+    if message["role"] == "assistant":
+        actions = [_action(call) for call in message.get("tool_calls", ())]
+        return {
+            "role": "assistant",
+            "content": dumps({"actions": actions, "reply_text": message["content"] or ""}),
+        }
+    return message
+
+
+def partial_reply(text: str) -> str | None:
+    """`reply_text` as far as it goes, from an object that is still being written or was cut short."""
+    found = _REPLY_TEXT.search(text)
+    if found is None:
+        return None
+    import json as lenient  # takes raw line breaks and half of a surrogate pair
+
+    return str(lenient.loads(f'"{found[1]}"', strict=False)).encode(errors="ignore").decode()
+
+
+def decision(spec: ModelSpec, completion: Completion, seq: int) -> tuple[str, tuple[ToolCall, ...]]:
+    """The reply text and the calls, the same in either mode. Every call has an id of its own."""
+    text, calls = completion.text, completion.calls
+    if spec.tool_mode == "json" and not calls:
+        try:
+            found = find_object(text, "actions", "reply_text")
+        except Refusal:
+            return partial_reply(text) or text, ()
+        reply, actions = found.get("reply_text") or "", found.get("actions") or []
+        text = reply if isinstance(reply, str) else dumps(reply)
+        calls = tuple(map(_call, actions if isinstance(actions, list) else [actions]))
+    ids = {call.id for call in calls}
+    if "" in ids or len(ids) < len(calls):
+        calls = tuple(ToolCall(f"call_{seq}_{n}", c.name, c.arguments, c.opaque) for n, c in enumerate(calls))
+    return text, calls
+
+
+def _call(action: Any) -> ToolCall:
+    fields = action if isinstance(action, dict) else {}
+    name, args = str(fields.get("name", "")), fields.get("args", {})
+    if name not in TOOLS and name != INVOKE:
+        name, args = INVOKE, {"action_name": name, "args": args}
+    return ToolCall("", name, dumps(args))
+
+
+def assistant_message(text: str, calls: tuple[ToolCall, ...], opaque: dict[str, Any]) -> Message:
+    """A malformed call is kept in a form that a strict provider accepts; its result says what was wrong."""
+    message: Message = {**opaque, "role": "assistant", "content": text or None}
+    if calls:
+        message["tool_calls"] = [
+            {
+                **call.opaque,
+                "id": call.id,
+                "type": "function",
+                "function": {
+                    "name": call.name if _TOOL_NAME.match(call.name) else "invalid_name",
+                    "arguments": call.arguments if _is_object(call.arguments) else "{}",
+                },
+            }
+            for call in calls
+        ]
+    return message
+
+
+def _is_object(text: str) -> bool:
+    try:
+        parse_object(text)
+    except Refusal:
+        return False
+    return True
