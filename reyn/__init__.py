@@ -1,0 +1,27 @@
+"""Teams of LLM agents that survive kill -9, replay offline and rewind."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from reyn.errors import AnswerNeeded, ReynError, StoreError, UsageError
+
+if TYPE_CHECKING:
+    from reyn.api.blocking import Fleet
+    from reyn.api.fleet import AsyncFleet
+    from reyn.api.results import Message, Reply
+
+__all__ = ["AnswerNeeded", "AsyncFleet", "Fleet", "Message", "Reply", "ReynError", "StoreError", "UsageError"]
+
+_HOMES = {
+    "Fleet": "api.blocking",
+    "AsyncFleet": "api.fleet",
+    "Message": "api.results",
+    "Reply": "api.results",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """The command line imports this package, and most commands need none of these."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'reyn' has no attribute {name!r}")
+    return getattr(import_module(f"reyn.{_HOMES[name]}"), name)

@@ -20,13 +20,13 @@ _NUMERIC_OPTIONS = ("temperature", "top_p", "top_k", "seed", "presence_penalty",
 # May stand beside reyn's own keys. Any other litellm argument goes under `options`, so a typo is caught.
 LITELLM_OPTIONS = (
     *_NUMERIC_OPTIONS,
-    "stop",
+    *("stop", "stream", "transport"),
     *("reasoning_effort", "thinking", "verbosity", "parallel_tool_calls", "service_tier", "drop_params"),
     *("api_version", "organization", "extra_headers", "extra_body", "custom_llm_provider"),
     *("aws_region_name", "aws_profile_name", "vertex_project", "vertex_location"),
 )
 _RESERVED_OPTIONS = {
-    **dict.fromkeys(("model", "messages", "tools", "response_format", "stream", "stream_options"), ""),
+    **dict.fromkeys(("model", "messages", "tools", "response_format", "stream_options"), ""),
     **dict.fromkeys(("num_retries", "max_retries"), "safety.timeout.llm_max_retries"),
     **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_tokens, beside `model`"),
     **dict.fromkeys(("api_base", "base_url"), "api_base, beside `model`"),

@@ -1,0 +1,50 @@
+# Every target sets up what it needs in .venv. Only Python 3.11+ and make are assumed.
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: test demo lint test-model test-node test-browser test-cluster test-soak simulate bench
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# .venv/.with-EXTRA records that an extra is installed.
+.venv/.with-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	@touch $@
+
+TEST := .venv/.with-testing .venv/.with-dev .venv/.with-otlp
+
+test: $(TEST)
+	$(PYTEST) -n auto $(ARGS)
+
+demo: .venv/.with-local
+	$(BIN)/reyn demo
+
+lint: $(TEST) .venv/.with-local .venv/.with-ray
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-model: $(TEST) .venv/.with-local
+	$(PYTEST) -m model --timeout 1800 $(ARGS)
+
+test-node: $(TEST)
+	npm install --prefix tests/node --no-package-lock --no-audit --no-fund --loglevel error
+	$(PYTEST) -m node $(ARGS)
+
+test-browser: $(TEST)
+	$(PYTEST) -m browser $(ARGS)
+
+test-cluster: $(TEST) .venv/.with-ray
+	sh tests/cluster/isolated.sh $(PYTEST) -m cluster --timeout 900 $(ARGS)
+
+test-soak: $(TEST)
+	$(PYTEST) -m soak --timeout 3600 $(ARGS)
+
+simulate: $(TEST)
+	$(BIN)/python -m tests.simulation $(if $(SEED),--seed $(SEED),--seeds $(or $(SEEDS),1000))
+
+bench: .venv/.with-testing
+	@$(BIN)/python -m benchmarks $(ARGS)

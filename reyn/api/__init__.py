@@ -1,0 +1,1 @@
+"""The Python API, and the host behind it that owns the log."""

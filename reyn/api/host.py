@@ -1,0 +1,348 @@
+"""The process that holds a log. Its public methods take and give plain data, so a client can be anywhere."""
+
+import asyncio
+import uuid
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from actors import Effect, Input, Rejected, Runtime, Step
+from eventstore import Log, LogError
+from reyn.api import progress
+from reyn.api.outside import Outside
+from reyn.api.results import Activity, Message, Reply
+from reyn.core import events as ev
+from reyn.core import inputs
+from reyn.core.data import clip
+from reyn.core.ports import ModelRequest, Perform
+from reyn.core.registry import MAX_OPEN_CHAINS
+from reyn.core.rules import RULES
+from reyn.core.view import REGISTRY, Registry
+from reyn.core.wire import partial_reply
+from reyn.errors import ReynError, StoreError, UsageError
+from reyn.history.rewind import RewindReport, plan_rewind
+
+LAZY_SECONDS = 0.05  # how long views and "this was shown" may trail the commit
+MAX_RECENT_MESSAGES = 1000
+
+Command = inputs.Create | inputs.Remove | inputs.SetMember | inputs.Unbind | inputs.Revoke | inputs.Import
+
+
+def _ignore(text: str) -> None:
+    pass
+
+
+def _for_people(error: Exception) -> ReynError:
+    if isinstance(error, Rejected):
+        return UsageError(str(error))
+    if isinstance(error, LogError):
+        return StoreError(str(error))
+    return error if isinstance(error, ReynError) else ReynError(f"internal error: {error!r}")
+
+
+class Host:
+    def __init__(
+        self, log: Log, outside: Outside, new_id: Callable[[], str] = lambda: uuid.uuid4().hex
+    ) -> None:
+        self.log, self.outside, self._new_id = log, outside, new_id
+        self.runtime = Runtime(
+            RULES,
+            log,
+            self._perform,
+            on_commit=self._committed,
+            on_failure=lambda error: self._wake_all(),
+            wall_seconds=outside.wall_seconds,
+        )
+        self._by_chain: dict[str, list[Message]] = {}
+        self._recent: deque[Message] = deque(maxlen=MAX_RECENT_MESSAGES)
+        self._waiters: dict[str | None, list[asyncio.Future[None]]] = {}  # by chain; None for any change
+        self._drafts: dict[int, tuple[str, bool, list[str]]] = {}
+        self._unviewed: list[Step[Any, Any]] = []
+        self._shown: list[int] = []
+        self._lazy: asyncio.TimerHandle | None = None
+        self._version = 1
+        self._scanned = False
+        self._settled = asyncio.Event()  # clear during a rewind
+        self._settled.set()
+        self._remember(0)
+
+    @property
+    def view(self) -> Registry:
+        if self.runtime.failure:
+            raise _for_people(self.runtime.failure)
+        return self.runtime.world.view
+
+    async def open(self) -> None:
+        """Finish the file writes that the log has promised, then take in people's edits. Starts no work."""
+        self.outside.opened(self.view)
+        self._write_files()
+        await self._ask(self.outside.edits(self.view, strict=True))
+
+    async def close(self) -> None:
+        self._acknowledge()
+        await self.runtime.close()
+        self._flush()
+        self._wake_all()
+        await self.outside.close()
+        self.log.close()
+
+    # Requests
+
+    async def send(self, agent: str, text: str, interactive: bool, request_id: str) -> str:
+        await self._prepare()
+        return await self._begin(inputs.Say(agent, text, interactive, request_id), request_id)
+
+    async def start(self, skill: str, given: Any, agent: str, interactive: bool, request_id: str) -> str:
+        await self._prepare()
+        await self._ask(inputs.Import(()))  # the edits just found may include this skill
+        found = self.outside.skill(skill, self.view)
+        key = found.key.removeprefix("skill/")
+        if self.view.skills.get(key) != found:
+            self._import(inputs.Import((found,)))
+        return await self._begin(inputs.RunSkill(agent, key, given, interactive, request_id), request_id)
+
+    async def answer(self, question: int, text: str, operator: bool) -> str:
+        """Gives the question's chain."""
+        await self._prepare()
+        asked = self.view.questions.get(question)
+        chain_id = asked.chain_id if asked else ""
+        await self._ask(inputs.Answer(question, text, operator), chain_id)
+        self.runtime.resume()
+        return chain_id
+
+    async def cancel(self, chain_id: str, task: int) -> bool:
+        """Ends a task if one is given, else a chain. False if it had ended already."""
+        if task:
+            chain_id = self.view.tasks[task].chain_id if task in self.view.tasks else ""
+        return bool((await self._ask(inputs.Cancel(task), chain_id)).events)
+
+    async def change(self, command: Command) -> None:
+        self._scan()
+        await self._ask(command)
+
+    async def resume(self) -> list[str]:
+        """Gives the chains that are unfinished or have something to show."""
+        await self._prepare()
+        await self._ask(inputs.Import(()))  # work must not start under definitions that are out of date
+        self.runtime.resume()
+        unshown = (output.chain_id for output in self.view.kept.outbox.values())
+        return list(dict.fromkeys([*unshown, *self.view.chains]))
+
+    async def warm(self, agent: str) -> None:
+        await self.outside.warm(self.view, agent.partition("/")[0])
+
+    async def rewind(self, seq: int, keep_files: bool, dry_run: bool) -> RewindReport:
+        await self._settled.wait()
+        try:
+            plan = plan_rewind(self.log, self.view, seq, self.outside.file_hash, keep_files=keep_files)
+            if dry_run:
+                return plan.report
+            if self.runtime.active:  # an op may still change a file, so stop first and plan again
+                self._settled.clear()
+                self.runtime.pause()
+                if self.runtime.stopping:
+                    await asyncio.wait(self.runtime.stopping)
+                plan = plan_rewind(self.log, self.view, seq, self.outside.file_hash, keep_files=keep_files)
+            self._unviewed, self._shown, self._by_chain = [], [], {}
+            self._recent.clear()
+            self.runtime.rewind(plan.world, REGISTRY, [plan.event])
+        except LogError as error:
+            raise _for_people(error) from error
+        finally:
+            self._settled.set()
+        await self._ask(inputs.Import(()))  # lets the record of the file writes commit
+        await self._ask(self.outside.edits(self.view))
+        self._flush()
+        self._wake_all()
+        return plan.report
+
+    # Following
+
+    async def wait(self, chain_id: str, after: int | None, timeout: float | None) -> Reply:
+        """Until the chain is done, is blocked on questions, or has news `after` that id."""
+        deadline = None if timeout is None else self.runtime.loop.time() + timeout
+        while True:
+            view, messages = self.view, self._by_chain.get(chain_id, [])
+            questions, blocked = progress.waiting_for(view, chain_id)
+            done = chain_id not in view.chains
+            news = after is not None and any(message.id > after for message in (*messages[-1:], *questions))
+            if done or news or blocked or not await self._changed(chain_id, deadline):
+                break
+        if done and not any(message.final for message in messages):
+            messages = [*messages, self._outcome(chain_id)]
+        if done or blocked:
+            self._flush()
+        return Reply(chain_id, list(messages), questions, done, blocked)
+
+    async def activity(self, version: int, after: int | None, timeout: float | None) -> Activity:
+        """Once it differs from `version`. It has the messages not yet shown, and any `after` that id."""
+        if version == self._version:
+            await self._changed(None, None if timeout is None else self.runtime.loop.time() + timeout)
+        view = self.view
+        messages = {m.id: m for m in self._recent if after is not None and m.id > after}
+        shown = set(self._shown)
+        messages |= {
+            n: progress.as_message(output) for n, output in view.kept.outbox.items() if n not in shown
+        }
+        drafts = {
+            owner: (partial_reply("".join(pieces)) or "") if as_json else "".join(pieces)
+            for owner, as_json, pieces in self._drafts.values()
+        }
+        return Activity(
+            self._version,
+            self.runtime.world.seq,
+            [messages[number] for number in sorted(messages)],
+            progress.as_messages(view, view.questions.values()),
+            progress.describe(view, list(view.tasks.values())),
+            drafts,
+        )
+
+    async def shown(self, messages: list[int]) -> None:
+        """Until this is logged, a restart shows them again."""
+        self._shown += messages
+        self._flush_soon()
+
+    # Inside
+
+    async def _ask(self, message: Input, topic: str = "") -> Step[Any, Any]:
+        try:
+            return await self.runtime.ask(REGISTRY, message, topic)
+        except Exception as error:
+            raise _for_people(error) from error
+
+    def _import(self, edits: inputs.Import) -> None:
+        if edits.changed or edits.removed:
+            self.runtime.post(REGISTRY, edits)
+
+    def _scan(self) -> None:
+        """Requests that arrive together share one look at the files."""
+        if not self._scanned:
+            self._scanned = True
+            self.runtime.loop.call_soon(setattr, self, "_scanned", False)
+            self._import(self.outside.edits(self.view))
+
+    async def _prepare(self) -> None:
+        self._import(await self.outside.discover(self.view))
+        await self._settled.wait()
+        self._scan()
+
+    async def _begin(self, message: Input, request_id: str) -> str:
+        chain_id = self._new_id()
+        await self._ask(message, chain_id)
+        if self._settled.is_set():
+            self.runtime.resume()
+        return self.view.receipts.get(request_id, chain_id)
+
+    async def _perform(self, effect: Effect) -> Any:
+        job = effect.job
+        if not isinstance(job, ModelRequest):
+            result = await self.outside.op(job)
+            if isinstance(job, Perform) and (job.change or job.op.kind == "exec"):
+                self._import(self.outside.edits(self.view, after_op=True))  # it may have written a skill
+            return result
+        if not job.for_user:
+            return await self.outside.model(job, _ignore)
+        pieces: list[str] = []
+        chain = self.view.chains.get(effect.topic)
+        self._drafts[effect.id] = chain.owner if chain else job.agent, job.schema is not None, pieces
+
+        def on_text(text: str) -> None:
+            pieces.append(text)
+            self._wake(None)
+
+        try:
+            return await self.outside.model(job, on_text)
+        finally:
+            del self._drafts[effect.id]
+
+    def _committed(self, steps: list[Step[Any, Any]]) -> None:
+        kept = self.runtime.world.view.kept
+        if (kept.unwritten or kept.restores) and type(steps[0].events[0]) is not ev.FilesWritten:
+            self._write_files()
+        self._unviewed += steps
+        self._flush_soon()
+        spoke = self._remember(steps[0].seq)
+        view = self.runtime.world.view
+        self._wake(None)
+        if view.questions:  # one chain's question can hold up another
+            self._wake_all()
+        for chain_id in spoke:  # the last thing that any chain does is to say something
+            self._wake(chain_id)
+
+    def _write_files(self) -> None:
+        view = self.runtime.world.view
+        if (view.kept.unwritten or view.kept.restores) and self.outside.write_files(view):
+            self.runtime.post(REGISTRY, inputs.Written(self.runtime.world.seq))
+
+    def _remember(self, first: int) -> list[str]:
+        """Keep new outputs at hand even once shown, since several clients may follow one chain."""
+        fresh = []
+        for output in reversed(self.runtime.world.view.kept.outbox.values()):
+            if output.id < first:
+                break
+            fresh.append(progress.as_message(output))
+        for message in reversed(fresh):
+            self._by_chain.setdefault(message.chain_id, []).append(message)
+            self._recent.append(message)
+        if len(self._by_chain) > 2 * MAX_OPEN_CHAINS:
+            self._by_chain = dict(list(self._by_chain.items())[MAX_OPEN_CHAINS:])
+        return [message.chain_id for message in reversed(fresh)]
+
+    def _outcome(self, chain_id: str) -> Message:
+        """Of a chain that ended before this process, or long ago. One scan serves its neighbours too."""
+        found = None
+        for message in progress.outcomes(self.log):
+            if message.chain_id == chain_id:
+                found = message
+            if found and message.chain_id not in self._by_chain:
+                if len(self._by_chain) >= 2 * MAX_OPEN_CHAINS:
+                    break
+                self._by_chain[message.chain_id] = [message]
+        if found is None:
+            raise UsageError(f"there is no chain {clip(chain_id, 40)!r} on the current branch")
+        return found
+
+    async def _changed(self, key: str | None, deadline: float | None) -> bool:
+        """False if the deadline came first."""
+        future = self.runtime.loop.create_future()
+        self._waiters.setdefault(key, []).append(future)
+        try:
+            async with asyncio.timeout_at(deadline):
+                await future
+        except TimeoutError:
+            return False
+        finally:
+            if future.cancelled():
+                with suppress(KeyError, ValueError):
+                    self._waiters[key].remove(future)
+        return True
+
+    def _wake(self, key: str | None) -> None:
+        self._version += key is None
+        for future in self._waiters.pop(key, ()):
+            if not future.done():
+                future.set_result(None)
+
+    def _wake_all(self) -> None:
+        for key in {None: None} | self._waiters:
+            self._wake(key)
+
+    def _flush_soon(self) -> None:
+        if self._lazy is None:
+            self._lazy = self.runtime.loop.call_later(LAZY_SECONDS, self._catch_up)
+
+    def _catch_up(self) -> None:
+        self._lazy = None
+        self._acknowledge()
+        self._flush()
+
+    def _acknowledge(self) -> None:
+        if self._shown:
+            self.runtime.post(REGISTRY, inputs.Shown(tuple(self._shown)))
+            self._shown = []
+
+    def _flush(self) -> None:
+        steps, self._unviewed = self._unviewed, []
+        if steps and not isinstance(self.runtime.failure, LogError):
+            self.outside.show(steps, self.runtime.world.view)

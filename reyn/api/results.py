@@ -1,0 +1,63 @@
+"""What the API gives back. All of it is plain data, so it crosses a socket unchanged."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Message(Struct, frozen=True):
+    """Something for the user. A question is answered by its `id`."""
+
+    kind: Literal["interim", "reply", "followup", "error", "question"]
+    agent: str
+    text: str
+    chain_id: str
+    id: int
+    final: bool = False  # the outcome of what the user asked
+    owner: str = ""  # the agent that the user addressed
+    suggestions: tuple[str, ...] = ()
+    operator_only: bool = False  # a question about a permission or a limit
+
+
+class Reply(Struct, frozen=True):
+    """How a chain stands. It is `done` once all its work is, and `blocked` if only answers can move it."""
+
+    chain_id: str
+    messages: list[Message]
+    questions: list[Message]
+    done: bool
+    blocked: bool = False
+
+    @property
+    def final(self) -> Message | None:
+        return next((message for message in self.messages if message.final), None)
+
+    @property
+    def text(self) -> str:
+        """The final reply or error; empty until there is one."""
+        return self.final.text if self.final else ""
+
+    @property
+    def failed(self) -> bool:
+        return self.final is not None and self.final.kind == "error"
+
+
+class TaskInfo(Struct, frozen=True):
+    id: int
+    kind: str  # user, agent, session, run or op
+    agent: str
+    chain_id: str
+    parent: int
+    text: str
+    status: Literal["working", "waiting", "asking"]
+
+
+class Activity(Struct, frozen=True):
+    """The whole fleet at one moment, for a live display."""
+
+    version: int
+    seq: int
+    messages: list[Message]
+    questions: list[Message]
+    tasks: list[TaskInfo]
+    drafts: dict[str, str]  # replies as far as they have streamed, by the agent addressed

@@ -1,0 +1,85 @@
+"""The `reyn` command. A command's module is imported only when it runs, so that `--help` is quick."""
+
+import io
+import os
+import sys
+from importlib import import_module
+
+import click
+
+from reyn.cli.common import DEBUG, safe, shared_options
+from reyn.errors import ReynError
+
+# name -> module, and what it does. The module has a command of that name, with `_command` appended.
+COMMANDS = {
+    "demo": ("demo", "Run a small team on a real model, then trace and replay it."),
+    "init": ("setup", "Write a commented reyn.yaml."),
+    "doctor": ("setup", "Check the model, keys, sandbox and log."),
+    "chat": ("chat", "Talk to an agent."),
+    "resume": ("chat", "Finish unfinished work."),
+    "answer": ("chat", "Answer an open question and carry on."),
+    "agent": ("agents", "Create, list, show and remove agents."),
+    "topology": ("topologies", "Say which agents may send to which."),
+    "run": ("run", "Run a skill on one input, or on a batch."),
+    "skills": ("skills", "List the skills."),
+    "lint": ("skills", "Check a skill."),
+    "permissions": ("permissions", "Show the policy and the approvals, or revoke them."),
+    "memory": ("memory", "List, show, add and remove notes."),
+    "cost": ("cost", "Show spend by agent, chain, model and day."),
+    "events": ("events", "Print the events of the current branch."),
+    "state": ("events", "Print the state, now or at an event."),
+    "trace": ("trace", "Draw who asked whom."),
+    "replay": ("replay", "Re-execute a log offline and compare."),
+    "export": ("replay", "Write a run to one self-contained file."),
+    "rewind": ("rewind", "Move the project, files included, back to an event."),
+    "branches": ("rewind", "Draw the tree of branches."),
+    "diff": ("rewind", "Compare two points of the log."),
+    "rerun": ("rewind", "Rewind to before a chain and send its message again."),
+    "log": ("log", "Verify, repair or copy the log."),
+    "mcp": ("mcp", "Serve the agents to MCP clients."),
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module = import_module(f"reyn.cli.{COMMANDS[cmd_name][0]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            super().invoke(ctx)
+        except (click.ClickException, click.Abort, click.exceptions.Exit):
+            raise
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except Exception as error:
+            if ctx.meta.get(DEBUG):
+                raise
+            known = isinstance(error, ReynError | OSError)
+            text = str(error) if known else f"unexpected {error!r}; run again with --debug for the traceback"
+            click.echo(f"error: {safe(text)}", err=True)
+            ctx.exit(error.exit_code if isinstance(error, ReynError) else 1)
+
+
+@click.group("reyn", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="reyn")
+@shared_options
+def cli() -> None:
+    """Teams of LLM agents that survive kill -9, replay offline and rewind."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    cli()

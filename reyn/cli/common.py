@@ -1,0 +1,58 @@
+"""What all commands share: options, and printing text that may have come from anywhere."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PROJECT, DEBUG = "reyn.project", "reyn.debug"
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def safe(text: str) -> str:
+    """Control codes are spelled out, so that they cannot act on the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def say(text: str) -> None:
+    """A result."""
+    click.echo(safe(text))
+
+
+def note(text: str) -> None:
+    """Progress, or a warning."""
+    click.echo(safe(text), err=True)
+
+
+def say_json(value: Any) -> None:
+    from msgspec import json
+
+    click.echo(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", json.encode(value).decode()))
+
+
+def shared_options(command: F) -> F:
+    """`--project` and `--debug`, which may stand before or after the command's name."""
+
+    def keep(key: str) -> Callable[[click.Context, click.Parameter, Any], None]:
+        return lambda ctx, _, value: ctx.meta.update({key: value}) if value else None
+
+    project = click.option(
+        "--project", metavar="DIR", expose_value=False, callback=keep(PROJECT), help="The project's folder."
+    )
+    debug = click.option(
+        "--debug", is_flag=True, expose_value=False, callback=keep(DEBUG), help="Show tracebacks."
+    )
+    return project(debug(command))
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def project_root() -> Path:
+    from reyn.project.location import find_project
+
+    return find_project(click.get_current_context().meta.get(PROJECT))

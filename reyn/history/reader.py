@@ -1,0 +1,81 @@
+"""A project's log, opened to read. It takes no lock and writes nothing, so it works beside a running chat."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from msgspec import to_builtins
+
+from actors import Step, World, load, read_steps
+from eventstore import Log
+from reyn.core.rules import RULES, digest
+from reyn.core.view import REGISTRY, Registry
+from reyn.errors import UsageError
+from reyn.project.config import CONFIG_FILE, Config, load_config
+from reyn.project.flat import Flattener
+from reyn.project.location import open_log, store_errors
+from reyn.project.sources import Sources
+
+
+@contextmanager
+def reading(root: Path) -> Iterator[Log]:
+    """Checking reyn.yaml is slow, so that is done only if it may say where the log is."""
+    file = root / CONFIG_FILE
+    lines = file.read_bytes().replace(b"\0", b"").splitlines() if file.is_file() else []
+    elsewhere = any(b"store" in line.lower().partition(b"#")[0] for line in lines)
+    with store_errors(), open_log(root, load_config(root) if elsewhere else Config(), write=False) as log:
+        yield log
+
+
+def world_at(log: Log, at: int | None = None) -> World[Registry]:
+    if at is not None and not 1 <= at <= log.last:
+        raise UsageError(f"the log has no event {at}; its last is {log.last}")
+    return load(RULES, log, at)
+
+
+def present(root: Path, *, skills: bool = False) -> Registry:
+    """The registry as the next command that writes would have it: with people's edits taken in."""
+    with reading(root) as log:
+        world = world_at(log)
+    edits = Sources(root, lambda line: None).edits(world.view, strict=True, skills=skills)
+    world.run(Step(world.seq + 1, REGISTRY, "", world.ctx.ts, world.ctx.clock, edits, []))
+    return world.view
+
+
+def state(world: World[Registry]) -> dict[str, Any]:
+    view = world.view
+    return {
+        "seq": world.seq,
+        "digest": digest(world),
+        "agents": {
+            name: {"role": a.profile.role, "parent": a.parent and a.parent[0], "sessions": list(a.sessions)}
+            for name, a in view.agents.items()
+        },
+        "topologies": {
+            name: {
+                "kind": t.kind,
+                "members": list(t.members),
+                "leader": t.leader,
+                "profiles": dict(t.profiles),
+            }
+            for name, t in view.topologies.items()
+        },
+        "pending_chains": [
+            {
+                "chain_id": chain_id,
+                "agent": chain.owner,
+                "waiting_on": [view.tasks[t].agent for t in chain.tasks if view.tasks[t].kind == "agent"],
+                "questions": [q.id for q in view.questions.values() if q.chain_id == chain_id],
+            }
+            for chain_id, chain in view.chains.items()
+        ],
+    }
+
+
+def events(log: Log) -> Iterator[dict[str, Any]]:
+    """The current branch, as JSON data."""
+    flattener = Flattener()
+    for step in read_steps(RULES, log):
+        for _, record in flattener.records(step):
+            yield to_builtins(record)

@@ -1,0 +1,140 @@
+"""Working out a rewind. Nothing is changed here: the plan is one event, and what it implies."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct, msgpack
+
+from actors import World, load, read_steps
+from eventstore import Log
+from reyn.core import events as ev
+from reyn.core import ledger
+from reyn.core.organisation import MIRRORED, definitions
+from reyn.core.ports import FileChange
+from reyn.core.rules import RULES
+from reyn.core.view import AnyDefinition, Kept, Registry, Write
+from reyn.errors import UsageError
+from reyn.history.spend import usage
+
+
+class RewindReport(Struct):
+    target: int
+    restored: list[str] = []  # files put back or deleted
+    left_alone: list[str] = []  # files that a person has changed since
+    not_undone: list[str] = []  # commands and MCP calls
+    definitions: list[str] = []  # agents, topologies and notes that change, by key
+
+
+class Plan(NamedTuple):
+    world: World[Registry]
+    event: ev.Rewound
+    report: RewindReport
+
+
+class _Trail:
+    """What one branch did outside the log, each with the number at which it took effect."""
+
+    def __init__(self, log: Log, spans: Sequence[range]) -> None:
+        self.spans = spans
+        self.changes: list[tuple[int, FileChange, bool]] = []  # and whether it is known to have been made
+        self.irreversible: list[tuple[int, str]] = []
+        self.edits: dict[str, tuple[int, AnyDefinition | None]] = {}  # a person's last, by key
+        started: dict[int, FileChange] = {}
+        for step in read_steps(RULES, log, spans):
+            for seq, _, event in step.walk():
+                match event:
+                    case ev.OpStarted(change=FileChange() as change):
+                        started[int(step.actor.rpartition("/")[2])] = change
+                    case ev.OpStarted() if event.kind in ("exec", "mcp") or event.summary.endswith(
+                        "(unsafe)"
+                    ):
+                        self.irreversible.append((seq, f"{event.kind} {event.summary}"))
+                    case ev.OpCompleted():
+                        if planned := started.pop(event.task, None):
+                            self.changes.append((seq, planned, not event.result.error))
+                        self.changes += [(seq, made, True) for made in event.result.changes]
+                    case ev.DefinitionChanged(edited=True):
+                        self.edits[event.definition.key] = seq, event.definition
+                    case ev.DefinitionRemoved(edited=True):
+                        self.edits[event.key] = seq, None
+        self.changes += [(0, change, False) for change in started.values()]
+
+    def __contains__(self, seq: int) -> bool:
+        return any(seq in span for span in self.spans)
+
+
+def plan_rewind(
+    log: Log, present: Registry, seq: int, file_hash: Callable[[str], str | None], *, keep_files: bool = False
+) -> Plan:
+    if not 1 <= seq <= log.last:
+        known = f"it runs from 1 to {log.last}" if log.last else "it is empty"
+        raise UsageError(f"the log has no event {seq}; {known} (see `reyn events`)")
+    world = load(RULES, log, seq)
+    old, new = _Trail(log, log.branch()), _Trail(log, log.branch(world.seq))
+    report = RewindReport(world.seq, not_undone=[what for at, what in old.irreversible if at not in new])
+    kept = msgpack.decode(msgpack.encode(present.kept), type=Kept)
+    kept.outbox = {number: output for number, output in kept.outbox.items() if number in new}
+    kept.restores = _restores(old, new, file_hash, keep_files, report)
+    _plan_writes(kept, present, world.view, old, new, log.last + 1, report)
+    _settle_spend(kept, log, present, world.view)
+    return Plan(world, ev.Rewound(world.seq, kept), report)
+
+
+def _restores(
+    old: _Trail, new: _Trail, file_hash: Callable[[str], str | None], keep_files: bool, report: RewindReport
+) -> tuple[FileChange, ...]:
+    """Undo to where the branches part, then redo. A file stops at the first version that was not ours."""
+    moves = [(c.path, c.after, c.before, made) for at, c, made in reversed(old.changes) if at not in new]
+    moves += [(c.path, c.before, c.after, True) for at, c, made in new.changes if made and at not in old]
+    found: dict[str, str | None] = {}
+    wanted: dict[str, str | None] = {}
+    stopped: dict[str, None] = {}
+    for path, source, result, made in moves:
+        if path in stopped or (keep_files and not path.startswith(".reyn/")):
+            continue
+        if path not in found:
+            found[path] = wanted[path] = file_hash(path)
+        if wanted[path] == source:
+            wanted[path] = result
+        elif made and wanted[path] != result:
+            stopped[path] = None
+    restores = tuple(
+        FileChange(path, found[path], wanted[path]) for path in found if found[path] != wanted[path]
+    )
+    report.restored, report.left_alone = [change.path for change in restores], list(stopped)
+    return restores
+
+
+def _plan_writes(
+    kept: Kept, present: Registry, target: Registry, old: _Trail, new: _Trail, seq: int, report: RewindReport
+) -> None:
+    now, then = ({d.key: d for d in definitions(view)} for view in (present, target))
+    for key in sorted(now.keys() | then.keys()):
+        if not key.startswith(MIRRORED) or key.startswith("approvals/"):
+            continue
+        wanted = then.get(key)
+        if edit := old.edits.get(key):
+            at, edited = edit
+            if at not in new and (key not in new.edits or new.edits[key][1] != edited):
+                wanted = edited  # it is imported again after the rewind
+        earlier = kept.unwritten.pop(key, None)
+        if earlier or wanted != now.get(key):
+            kept.unwritten[key] = Write(seq, [*(earlier.known if earlier else ()), now.get(key)], wanted)
+            report.definitions.append(key)
+
+
+def _settle_spend(kept: Kept, log: Log, present: Registry, target: Registry) -> None:
+    """Calls in flight count at their reservation, and a chain that comes back keeps all that it spent."""
+    for hold in kept.holds.values():
+        for account in hold.accounts:
+            kept.tokens[account] = kept.tokens.get(account, 0) + hold.tokens
+            kept.usd[account] = kept.usd.get(account, 0.0) + hold.usd
+    kept.holds = {}
+    for chain_id in present.chains:
+        kept.tokens.pop(ledger.chain_account(chain_id), None)
+        kept.usd.pop(ledger.chain_account(chain_id), None)
+    for call in usage(log).values() if target.chains else ():
+        if call.chain_id in target.chains:
+            account = ledger.chain_account(call.chain_id)
+            kept.tokens[account] = kept.tokens.get(account, 0) + call.tokens
+            kept.usd[account] = kept.usd.get(account, 0.0) + (call.usd or 0.0)

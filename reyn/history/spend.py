@@ -1,0 +1,42 @@
+"""What every model call cost, on all branches: a rewind refunds nothing."""
+
+from msgspec import Struct
+
+from actors import read_steps
+from eventstore import Log
+from reyn.core import events as ev
+from reyn.core.rules import RULES
+from reyn.core.view import agent_at
+
+
+class Usage(Struct):
+    ts: int
+    agent: str
+    chain_id: str
+    model: str
+    tokens: int
+    usd: float | None  # None if the model has no price
+    estimated: bool = True  # at the reservation, or the provider sent no usage
+
+
+def usage(log: Log) -> dict[int, Usage]:
+    """By call."""
+    calls: dict[int, Usage] = {}
+    unsettled: set[int] = set()
+    for step in read_steps(RULES, log, [range(1, log.last + 1)]):
+        for seq, topic, event in step.walk():
+            if type(event) is ev.LlmCalled:
+                agent = agent_at(step.actor)
+                calls[seq] = Usage(
+                    step.ts, agent, topic, event.model, event.reserved_tokens, event.reserved_usd
+                )
+                unsettled.add(seq)
+            elif isinstance(event, ev.LlmResponded | ev.LlmFailed) and event.call in unsettled:
+                unsettled.remove(event.call)
+                call = calls[event.call]
+                if isinstance(event, ev.LlmResponded):
+                    call.tokens = event.input_tokens + event.output_tokens
+                    call.usd, call.estimated = event.cost_usd, event.estimated
+                elif not event.billed:
+                    del calls[event.call]
+    return calls

@@ -1,0 +1,57 @@
+"""Where a project is, and where its log is."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from eventstore import FileLog, Log, LogError, PostgresLog
+from reyn.errors import StoreError, UsageError
+from reyn.project.config import CONFIG_FILE, Config
+from reyn.project.endpoints import expand
+
+STATE = ".reyn"
+
+
+def find_project(given: str | Path | None = None) -> Path:
+    """`given`, else the nearest folder upward with reyn.yaml or .reyn/, else the current one."""
+    if given is not None:
+        root = Path(given).expanduser().resolve()
+        if root.exists() and not root.is_dir():
+            raise UsageError(f"{given} is not a folder; name the folder that holds the project")
+        return root
+    here = Path.cwd().resolve()
+    if STATE in here.parts:  # an agent may have put anything in its workspace
+        return Path(*here.parts[: here.parts.index(STATE)])
+    return next(
+        (f for f in (here, *here.parents) if (f / CONFIG_FILE).exists() or (f / STATE).is_dir()), here
+    )
+
+
+@contextmanager
+def store_errors() -> Iterator[None]:
+    try:
+        yield
+    except LogError as error:
+        raise StoreError(str(error)) from error
+
+
+def open_log(root: Path, config: Config, *, write: bool) -> Log:
+    """Raises LogError."""
+    if write:
+        prepare(root)
+    if config.store_url:
+        return PostgresLog(expand(config.store_url), expand(config.store_fleet), write=write)
+    return FileLog(root / STATE, write=write)
+
+
+def prepare(root: Path) -> None:
+    state = root / STATE
+    try:
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not (state / ".gitignore").exists():
+            state.chmod(0o700)  # a person may have made it, to put a profile there
+            (state / ".gitignore").write_text("*\n")
+    except OSError as error:
+        raise StoreError(
+            f"cannot write to {state}: {error.strerror}; free space or choose another folder"
+        ) from error

@@ -1,0 +1,219 @@
+"""Readable copies of the current branch. They are never synced or read back, and are rebuilt when off."""
+
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec import DecodeError, Struct, json, msgpack
+
+from actors import Step, read_steps
+from eventstore import Log
+from reyn.core import events as ev
+from reyn.core.data import clip
+from reyn.core.definitions import Note
+from reyn.core.rules import RULES
+from reyn.core.view import Registry, workspace
+from reyn.project.flat import Flattener, history_lines
+from reyn.project.location import STATE
+from reyn.project.sources import INDEX, memory_folder
+
+MARK_EVERY_EVENTS = 20_000
+_BUFFER_LINES = 20_000
+_FILES = ("events.jsonl", "history.jsonl")
+_SPECIAL = frozenset(
+    (ev.PhaseCompleted, ev.SkillCompleted, ev.OpCompleted, ev.DefinitionChanged, ev.DefinitionRemoved)
+)
+_encode_lines = json.Encoder().encode_lines
+
+
+class _Mark(Struct):
+    """How the files stood after `seq`, so that catching up need not read the whole log."""
+
+    seq: int
+    agent_id: str
+    files: dict[str, tuple[int, int]]  # size and time of change
+
+
+class Views:
+    def __init__(self, root: Path, log: Log) -> None:
+        self._root, self._state, self._log = root, f"{root}/{STATE}/", log
+        self._mark_file = root / STATE / "cache" / "views"
+        self._flattener = Flattener()
+        self._sizes: dict[str, int] = {}
+        self._seq = self._marked = 0
+        self._off = True  # until they have been checked, and after any failed write
+
+    def catch_up(self, view: Registry) -> None:
+        mark = None
+        with suppress(OSError, DecodeError):
+            mark = msgpack.decode(self._mark_file.read_bytes(), type=_Mark)
+        with suppress(OSError):
+            if mark and self._return_to(mark):
+                self._flattener, self._seq, self._marked = Flattener(mark.agent_id), mark.seq, mark.seq
+                self._sizes, self._off = {name: size for name, (size, _) in mark.files.items()}, False
+                self._write(read_steps(RULES, self._log, [range(mark.seq + 1, self._log.last + 1)]), view)
+                self._write_indexes([layer for layer in view.notes if not self._index(layer).exists()], view)
+        if self._off:
+            self.rebuild(view)
+
+    def _return_to(self, mark: _Mark) -> bool:
+        """Cut off whatever a process that died wrote after the mark."""
+        behind = mark.seq < self._log.last
+        if mark.seq > self._log.last or (
+            behind and any(f.parent != f.first - 1 for f in self._log.frames(mark.seq + 1))
+        ):
+            return False
+        for name in {*self._existing(), *mark.files}:
+            status, (size, changed) = os.stat(self._state + name), mark.files.get(name, (0, 0))
+            if status.st_size > size and behind:
+                os.truncate(self._state + name, size)
+            elif (status.st_size, status.st_mtime_ns) != (size, changed):
+                return False
+        return True
+
+    def _existing(self) -> list[str]:
+        state = Path(self._state)
+        found = [
+            *state.glob(_FILES[0]),
+            *(path for name in _FILES for path in state.glob(f"agents/*/{name}")),
+        ]
+        return [str(path.relative_to(state)) for path in found]
+
+    def rebuild(self, view: Registry) -> None:
+        self._off = True
+        with suppress(OSError):
+            self._mark_file.unlink(missing_ok=True)
+            Path(self._state, _FILES[0]).unlink(missing_ok=True)
+            for folder in list(Path(self._state).glob("agents/*/")):
+                self._clear(folder.name)
+            self._flattener, self._sizes, self._seq, self._marked, self._off = Flattener(), {}, 0, 0, False
+            self._write(read_steps(RULES, self._log), view)
+            self._write_indexes(["", *view.notes], view)
+            self.mark()
+
+    def append(self, steps: list[Step[Any, Any]], view: Registry) -> None:
+        if not self._off and not any(type(step.events[0]) is ev.Rewound for step in steps):
+            self._write(steps, view)
+        else:
+            self._off = True
+        if self._off:
+            self.rebuild(view)
+        elif self._seq - self._marked > max(MARK_EVERY_EVENTS, 10 * len(self._sizes)):
+            self.mark()
+
+    def mark(self) -> None:
+        if self._off or self._marked == self._seq:
+            return
+        with suppress(OSError):
+            files = {
+                name: (size, os.stat(self._state + name).st_mtime_ns) for name, size in self._sizes.items()
+            }
+            self._mark_file.parent.mkdir(exist_ok=True)
+            self._mark_file.write_bytes(msgpack.encode(_Mark(self._seq, self._flattener.agent_id, files)))
+            self._marked = self._seq
+
+    def _write(self, steps: Iterable[Step[Any, Any]], view: Registry) -> None:
+        lines: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)
+        layers: set[str] = set()
+        flushed = self._seq
+        try:
+            for step in steps:
+                for event, record in self._flattener.records(step):
+                    lines[record["agent"] or "", _FILES[0]].append(record)
+                    for owner, line in history_lines(event, record):
+                        lines[owner, _FILES[1]].append(line)
+                    if type(event) in _SPECIAL:
+                        self._special(step, event, record, lines, layers)
+                self._seq = step.last
+                if self._seq - flushed > _BUFFER_LINES:
+                    flushed = self._seq
+                    self._flush(lines, view)
+            self._flush(lines, view)
+            self._write_indexes(layers, view)
+        except OSError:
+            self._off = True
+
+    def _special(
+        self, step: Step[Any, Any], event: Any, record: dict[str, Any], lines: Any, layers: set[str]
+    ) -> None:
+        match event:
+            case ev.PhaseCompleted():
+                self._save(step.actor, "artifacts", f"{record['seq']}-{event.artifact.type}", event.artifact)
+            case ev.SkillCompleted():
+                self._save(step.actor, "artifacts", "final", event.artifact)
+            case ev.OpCompleted() if event.to:
+                self._save(event.to, "ops", f"{event.task}-{event.kind}", event.result)
+            case ev.DefinitionChanged(definition=Note() as note):
+                layers.add(note.agent)
+            case ev.DefinitionRemoved():
+                kind, name, *_ = event.key.split("/")
+                if kind == "note":
+                    layers.add(name)
+                elif kind == "agent":
+                    self._clear(name)
+                    for file in _FILES:
+                        lines.pop((name, file), None)
+
+    def _flush(self, lines: dict[tuple[str, str], list[Any]], view: Registry) -> None:
+        for (agent, file), records in lines.items():
+            if agent and agent not in view.agents:
+                continue
+            name, data = f"agents/{agent}/{file}" if agent else file, _encode_lines(records)
+            if name not in self._sizes:
+                os.makedirs(os.path.dirname(self._state + name), exist_ok=True)
+            descriptor = os.open(self._state + name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            try:
+                os.write(descriptor, data)
+                self._sizes[name] = self._sizes.get(name, 0) + len(data)
+                self._off |= os.lseek(descriptor, 0, os.SEEK_CUR) != self._sizes[name]
+            finally:
+                os.close(descriptor)
+        lines.clear()
+
+    def _save(self, address: str, folder: str, name: str, value: Any) -> None:
+        """An agent can put links in its workspace, so none is followed."""
+        path, name = self._root / workspace(address) / folder, name.replace("/", "_") + ".json"
+        with suppress(OSError):
+            path.mkdir(parents=True, exist_ok=True)
+            parent = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                with suppress(FileNotFoundError):
+                    os.unlink(name, dir_fd=parent)
+                with open(
+                    os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent), "wb"
+                ) as file:
+                    file.write(json.format(json.encode(value)) + b"\n")
+            finally:
+                os.close(parent)
+
+    def _clear(self, agent: str) -> None:
+        """Delete an agent's views, and the folders that this leaves empty. Its workspaces' files stay."""
+        folder = Path(self._state, "agents", agent)
+        for file in _FILES:
+            (folder / file).unlink(missing_ok=True)
+            self._sizes.pop(f"agents/{agent}/{file}", None)
+        self._index(agent).unlink(missing_ok=True)
+        runs = list(folder.glob("runs/*/"))
+        for run in runs:
+            shutil.rmtree(run / "artifacts", ignore_errors=True)
+            shutil.rmtree(run / "ops", ignore_errors=True)
+        for empty in (*runs, folder / "runs", folder / "memory", folder):
+            with suppress(OSError):
+                empty.rmdir()
+
+    def _index(self, layer: str) -> Path:
+        return self._root / memory_folder(layer) / INDEX
+
+    def _write_indexes(self, layers: Iterable[str], view: Registry) -> None:
+        for layer in layers:
+            index, notes = self._index(layer), view.notes.get(layer, {}).values()
+            if notes:
+                index.parent.mkdir(parents=True, exist_ok=True)
+                entries = "".join(f"- [{n.name}]({n.name}.md): {clip(n.description, 200)}\n" for n in notes)
+                index.write_text(f"# Memory\n\n{entries}", encoding="utf-8")
+            else:
+                index.unlink(missing_ok=True)
