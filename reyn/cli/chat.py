@@ -1,0 +1,117 @@
+"""`chat`, `resume` and `answer`."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+
+import click
+
+from reyn.api.blocking import Fleet
+from reyn.api.results import Message
+from reyn.cli.common import json_option, note, project_root, shared_options
+from reyn.cli.follow import follow, show_json, show_text
+from reyn.core.definitions import DEFAULT_AGENT
+from reyn.errors import AnswerNeeded, UsageError
+
+MAX_LINE_BYTES = 16 * 1024 * 1024
+
+model_option = click.option("--model", metavar="MODEL", help="A class from reyn.yaml, or a litellm name.")
+no_input_option = click.option("--no-input", is_flag=True, help="Ask nothing; deny what needs approval.")
+
+
+@click.command("chat")
+@click.argument("agent", default=DEFAULT_AGENT)
+@click.option("-m", "--message", metavar="TEXT", help="Send this, wait for all its work, and exit.")
+@model_option
+@no_input_option
+@json_option
+@shared_options
+def chat_command(agent: str, message: str | None, model: str | None, no_input: bool, as_json: bool) -> None:
+    """Talk to AGENT, or to AGENT/SESSION. Each line piped in is one message."""
+    if message is None and not as_json and sys.stdin.isatty() and sys.stdout.isatty():
+        from reyn.cli.repl import run_repl
+
+        return run_repl(project_root(), agent, model, interactive=not no_input)
+    texts = _piped_lines() if message is None else [argument_text(message)]
+    show, failed = show_json if as_json else show_text, False
+    with Fleet.open(project_root(), model=model, notice=note) as fleet:
+        try:
+            _finish(fleet, fleet.resume(), show, interactive=not no_input)
+        except AnswerNeeded as waiting:  # an old question does not hold up a new message
+            note(f"earlier work is {waiting}")
+        for text in texts:
+            chain_id = fleet.send(agent, text, interactive=not no_input)
+            failed |= follow(fleet, chain_id, show=show, interactive=not no_input).failed
+    sys.exit(int(failed))
+
+
+@click.command("resume")
+@model_option
+@json_option
+@shared_options
+def resume_command(model: str | None, as_json: bool) -> None:
+    """Finish unfinished work, and print the replies that have not been shown."""
+    with Fleet.open(project_root(), model=model, notice=note) as fleet:
+        chains = fleet.resume()
+        if not chains:
+            note("nothing to resume")
+        failed = _finish(fleet, chains, show_json if as_json else show_text, interactive=True)
+    sys.exit(int(failed))
+
+
+@click.command("answer")
+@click.argument("words", nargs=-1, required=True, metavar="[ID] TEXT")
+@model_option
+@json_option
+@shared_options
+def answer_command(words: tuple[str, ...], model: str | None, as_json: bool) -> None:
+    """Answer the open question ID and carry on. With only one question open, ID may be left out."""
+    question = None
+    if len(words) > 1:
+        question, words = click.INT.convert(words[0], None, None), words[1:]
+    with Fleet.open(project_root(), model=model, notice=note) as fleet:
+        chain_id = fleet.answer(question, argument_text(" ".join(words)))
+        chains = dict.fromkeys([chain_id, *fleet.resume()])
+        failed = _finish(fleet, chains, show_json if as_json else show_text, interactive=True)
+    sys.exit(int(failed))
+
+
+def argument_text(argument: str) -> str:
+    """An argument read as UTF-8, whatever the locale says."""
+    return _decode(os.fsencode(argument), "the text")
+
+
+def _decode(raw: bytes, what: str) -> str:
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UsageError(
+            f"{what} is not UTF-8 (byte {error.start + 1}); convert it and send it again"
+        ) from error
+
+
+def _piped_lines() -> Iterator[str]:
+    """One at a time, so that a program on the other end can wait for each reply."""
+    for number, raw in enumerate(iter(lambda: sys.stdin.buffer.readline(MAX_LINE_BYTES + 1), b""), 1):
+        if len(raw) > MAX_LINE_BYTES:
+            raise UsageError(
+                f"line {number} is over {MAX_LINE_BYTES:,} bytes; put it in a file for the agent"
+            )
+        text = _decode(raw, f"line {number}").rstrip("\r\n")
+        if text.strip():
+            yield text
+
+
+def _finish(
+    fleet: Fleet, chains: Iterable[str], show: Callable[[Message], None], *, interactive: bool
+) -> bool:
+    """True if any ended in an error. A chain that waits for an answer does not keep the others from ending."""
+    failed, waiting = False, None
+    for chain_id in chains:
+        try:
+            failed |= follow(fleet, chain_id, show=show, interactive=interactive).failed
+        except AnswerNeeded as error:
+            waiting = waiting or error
+    if waiting:
+        raise waiting
+    return failed

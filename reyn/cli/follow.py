@@ -1,0 +1,71 @@
+"""Waiting for a chain from a command that prints lines."""
+
+import sys
+from collections.abc import Callable
+
+import click
+
+from reyn.api.blocking import Fleet
+from reyn.api.results import Message, Reply
+from reyn.cli.common import note, safe, say, say_json
+from reyn.errors import AnswerNeeded, UsageError
+
+
+def question_text(question: Message) -> str:
+    choices = f" [{' / '.join(question.suggestions)}]" if question.suggestions else ""
+    return f"question {question.id} from {question.agent}: {question.text}{choices}"
+
+
+def show_text(message: Message) -> None:
+    """Replies are results; the rest is progress."""
+    if message.kind == "question":
+        note(question_text(message))
+    elif message.kind == "error":
+        note(f"error: {message.agent}: {message.text}")
+    elif message.kind == "interim":
+        note(f"{message.agent}: {message.text}")
+    else:
+        say(message.text)
+
+
+def show_json(message: Message) -> None:
+    line: dict[str, object] = {name: getattr(message, name) for name in ("kind", "agent", "text", "chain_id")}
+    if message.kind == "question":
+        line |= {"id": message.id, "suggestions": message.suggestions}
+    say_json(line)
+
+
+def follow(fleet: Fleet, chain_id: str, *, show: Callable[[Message], None], interactive: bool) -> Reply:
+    """Show each message once, until all the chain's work is done. The reply may be an error.
+
+    Questions are asked at the terminal if `interactive` and there is one; otherwise they stay open and this
+    raises AnswerNeeded. Ctrl-C cancels the chain durably, and is then raised again.
+    """
+    seen: set[int] = set()
+
+    def show_once(message: Message) -> None:
+        if message.id not in seen:
+            seen.add(message.id)
+            show(message)
+
+    try:
+        while not (reply := fleet.wait(chain_id, on_message=show_once)).done:
+            if not (interactive and sys.stdin.isatty() and _ask(fleet, reply.questions[0])):
+                raise AnswerNeeded(f"waiting for an answer; run `reyn answer {reply.questions[0].id} TEXT`")
+    except KeyboardInterrupt:
+        fleet.cancel(chain_id)
+        fleet.wait(chain_id, timeout=0, on_message=show_once)
+        raise
+    return reply
+
+
+def _ask(fleet: Fleet, question: Message) -> bool:
+    """False at the end of input, which leaves the question open."""
+    click.echo(safe(f"answer {question.id}> "), nl=False, err=True)
+    line = sys.stdin.buffer.readline()
+    try:
+        if text := line.decode(errors="replace").strip():
+            fleet.answer(question.id, text)
+    except UsageError as error:
+        note(str(error))
+    return bool(line)
