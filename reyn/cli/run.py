@@ -1,0 +1,96 @@
+"""`reyn run`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec import DecodeError, json
+
+from reyn.api.blocking import Fleet
+from reyn.api.results import Message
+from reyn.cli.common import json_option, note, project_root, say_json, shared_options
+from reyn.cli.follow import follow, show_json, show_text
+from reyn.cli.phases import showing_phases
+from reyn.core.definitions import DEFAULT_AGENT, MAX_TEXT_BYTES
+from reyn.core.launch import entry_artifact
+from reyn.core.skill import Skill
+from reyn.core.view import Refusal
+from reyn.errors import ReynError, UsageError
+from reyn.history.reader import reading
+from reyn.project.skills import find_skill, load_skill
+
+
+@click.command("run")
+@click.argument("skill")
+@click.argument("text", metavar="[INPUT]", required=False)
+@click.option("--agent", default=DEFAULT_AGENT, metavar="NAME", help="Whose permissions and budget apply.")
+@click.option("--model", metavar="M", help="A model class, or any litellm name.")
+@click.option("--no-input", is_flag=True, help="Never ask: what needs approval is denied.")
+@json_option
+@shared_options
+def run_command(
+    skill: str, text: str | None, agent: str, model: str | None, no_input: bool, as_json: bool
+) -> None:
+    """Run SKILL, a name or a folder, and print its final artifact as JSON.
+
+    INPUT is text, or an artifact's JSON. Without it, or with -, it is read from stdin.
+    """
+    root = project_root()
+    loaded = load_skill(skill, root)
+    if not loaded.listed:  # the project's host may be a process in another folder
+        skill = str(find_skill(skill, root).resolve())
+    given = _interpret(loaded, _read_stdin() if text in (None, "-") else str(text))
+    _run_one(root, skill, given, agent, model, not no_input, as_json)
+
+
+def _run_one(
+    root: Path, skill: str, given: Any, agent: str, model: str | None, interactive: bool, as_json: bool
+) -> None:
+    with Fleet.open(root, model=model, notice=note) as fleet, reading(root) as log:
+        chain_id = fleet.start(skill, given, agent=agent, interactive=interactive)
+        with showing_phases(log, chain_id) as catch_up:
+
+            def show(message: Message) -> None:
+                catch_up()
+                if message.kind == "question" and as_json:
+                    show_json(message)
+                elif not message.final:
+                    show_text(message)
+
+            reply = follow(fleet, chain_id, show=show, interactive=interactive)
+    if reply.failed:
+        raise ReynError(reply.text)
+    say_json(json.decode(reply.text))
+
+
+def _read_stdin() -> str:
+    if sys.stdin.isatty():
+        note("reading the input from the terminal; end it with Ctrl-D")
+    data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1)
+    if len(data) > MAX_TEXT_BYTES:
+        raise UsageError(f"the input is longer than {MAX_TEXT_BYTES} bytes; put it in a file and name that")
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n").strip("\n")
+    except UnicodeDecodeError:
+        raise UsageError("the input is not UTF-8; save or send it as UTF-8") from None
+
+
+def _interpret(skill: Skill, text: str) -> Any:
+    """JSON is data if the skill can take it as that, and otherwise text like any other."""
+    if not text.strip():
+        raise UsageError("the input is empty; give it as an argument or on stdin")
+    takes_text = "user_message" in skill.phases[skill.entry].inputs
+    try:
+        data = json.decode(text)
+    except (DecodeError, RecursionError, UnicodeError) as error:
+        if not takes_text and text.lstrip().startswith(("{", "[")):
+            raise UsageError(f"{skill.name} takes JSON, and the input is not valid: {error}") from None
+        return text
+    if not takes_text or (isinstance(data, dict) and data.keys() == {"type", "data"}):
+        return data
+    try:
+        entry_artifact(skill, data)
+    except Refusal:
+        return text
+    return text if isinstance(data, str) else data
