@@ -1,0 +1,1 @@
+"""reyn beside LangGraph and DBOS. See docs/benchmarks.md."""

@@ -1,0 +1,80 @@
+"""DBOS on SQLite, with a write-ahead journal, which is faster than its default and as durable."""
+
+import sqlite3
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from dbos import DBOS
+
+from benchmarks.work import Figures, check, median_seconds, serve, text
+
+model: Callable[[str], str | None] = lambda prompt: text()  # noqa: E731
+
+
+@DBOS.step()
+def call(prompt: str) -> str | None:
+    return model(prompt)
+
+
+@DBOS.workflow()
+def calls(prompt: str, count: int) -> list[str]:
+    """With an instant model, steps in a row are DBOS's quickest way to make any number of calls."""
+    texts = [prompt]
+    for _ in range(count):
+        texts.append(call(texts[-1]) or "")
+    return texts
+
+
+def launch(folder: Path) -> None:
+    with closing(sqlite3.connect(folder / "dbos.db")) as connection:
+        connection.execute("PRAGMA journal_mode=WAL")
+    DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{folder}/dbos.db", "log_level": "ERROR"})
+    DBOS.launch()
+
+
+def timed(folder: Path, run: Callable[[], None], repeats: int) -> Figures:
+    launch(folder)
+    try:
+        return {"seconds": median_seconds(run, repeats)}
+    finally:
+        DBOS.destroy()
+
+
+def run_one(count: int) -> None:
+    check("texts", sum(map(bool, calls(text(), count))), count + 1)
+
+
+def chain(folder: Path, hops: int, repeats: int, url: str = "") -> Figures:
+    global model
+    if url:
+        from openai import OpenAI
+
+        create = OpenAI(base_url=url, api_key="none").chat.completions.create
+
+        def model(prompt: str) -> str | None:
+            return (
+                create(model="instant", messages=[{"role": "user", "content": prompt}])
+                .choices[0]
+                .message.content
+            )
+
+    return timed(folder, lambda: run_one(2 * hops + 1), repeats)
+
+
+def fanout(folder: Path, width: int, repeats: int) -> Figures:
+    return timed(folder, lambda: run_one(width + 2), repeats)
+
+
+def concurrent(folder: Path, chains: int, repeats: int) -> Figures:
+    """In a row too: started together, its workflows contend for SQLite's one writer and take longer."""
+
+    def run() -> None:
+        for _ in range(chains):
+            run_one(7)
+
+    return timed(folder, run, repeats)
+
+
+if __name__ == "__main__":
+    serve({"chain": chain, "fanout": fanout, "concurrent": concurrent})

@@ -1,0 +1,51 @@
+"""What every side shares. Standard library only, since the peers run in an environment of their own."""
+
+import itertools
+import json
+import random
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+TEXT_BYTES = 200
+_random = random.Random(0)
+_WORDS = ["".join(_random.choices("etaoinshrdlucmfwypvbgk", k=_random.randint(2, 9))) for _ in range(5000)]
+_texts = itertools.cycle([" ".join(_random.choices(_WORDS, k=80))[:TEXT_BYTES] for _ in range(5003)])
+
+Figures = dict[str, float]
+
+
+def text() -> str:
+    """Different each time, so that no side gains from storing a text once."""
+    return next(_texts)
+
+
+def check(what: str, found: object, expected: object) -> None:
+    if found != expected:
+        raise SystemExit(f"wrong result: {what} is {found!r}, not {expected!r}")
+
+
+def median_seconds(run: Callable[[], object], repeats: int) -> float:
+    """After one run that is not timed."""
+    run()
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def serve(workloads: Mapping[str, Callable[..., Figures]]) -> None:
+    """Runs the workload that the command line names, in the folder and with the arguments that it gives."""
+    name, folder, arguments = sys.argv[1:]
+    figures: dict[str, Any] = workloads[name](Path(folder), **json.loads(arguments))
+    print(json.dumps(figures | {"peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}))
