@@ -432,6 +432,8 @@ class PhaseStarted(Event, frozen=True, tag="phase_started"):
 
     phase: str
     visit: int
+    run_id: str = ""
+    parent_run_id: str = ""
 
 
 class PhasePrompted(Event, frozen=True, tag="phase_prompted"):
@@ -463,6 +465,8 @@ class PhaseCompleted(Event, frozen=True, tag="phase_completed"):
     phase: str
     next_phase: str
     artifact: Artifact
+    run_id: str = ""
+    parent_run_id: str = ""
 
 
 class PhaseRolledBack(Event, frozen=True, tag="phase_rolled_back"):

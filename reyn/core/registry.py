@@ -150,7 +150,10 @@ def _answer(message: inputs.Answer, ctx: Ctx) -> Events:
         yield ev.LimitExtended(*question.key.split(" ", 1))
     if question.approval and text == "always":
         yield ev.DefinitionChanged(Approvals(tuple(dict.fromkeys((*_approvals(view), question.approval)))))
-    for same in [other for other in view.questions.values() if other.key == question.key]:
+    approved = question.approval if text == "always" else None
+    for same in list(view.questions.values()):
+        if same.key != question.key and not (approved and same.approval == approved):
+            continue
         if same.chain_id != ctx.topic:
             yield Regarding(same.chain_id)
         yield ev.QuestionAnswered(same.actor, same.id, same.task, same.key, text)

@@ -5,7 +5,7 @@ from hashlib import sha256
 from msgspec import msgpack
 
 from actors import Rules, World
-from reyn.core import events, inputs
+from reyn.core import callers, events, inputs
 from reyn.core.monitor import MONITOR
 from reyn.core.op import OP
 from reyn.core.ports import Completion, FileChange, ModelFailure, OpResult
@@ -16,8 +16,8 @@ from reyn.core.view import REGISTRY, Registry, observe
 
 RULES = Rules(
     kinds={REGISTRY: REGISTRY_ACTOR, "session": SESSION, "monitor": MONITOR, "run": RUN, "op": OP},
-    events=events.ALL,
-    inputs=inputs.ALL,
+    events=(*events.ALL, *callers.EVENTS),
+    inputs=(*inputs.ALL, callers.McpRequest),
     results=Completion | ModelFailure | OpResult | FileChange,
     view=Registry,
     observers=observe,

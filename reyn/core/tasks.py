@@ -225,13 +225,14 @@ def _skill_started(view: Registry, e: ev.SkillStarted, ctx: Ctx) -> None:
 
 def run_report(event: ev.SkillEnded) -> tuple[str, str]:
     """The text of a run's end, and its error code if it has one."""
+    name = event.skill.partition("@")[0]  # one that was run by path has its digest after that
     match event:
         case ev.SkillCompleted():
             return json.encode(event.artifact).decode(), ""
         case ev.SkillAborted():
-            return f"skill {event.skill} aborted: {event.reason}", "skill_aborted"
+            return f"skill {name} aborted: {event.reason}", "skill_aborted"
         case ev.SkillFailed():
-            return f"skill {event.skill} failed ({event.error}): {event.message}", event.error
+            return f"skill {name} failed ({event.error}): {event.message}", event.error
     raise TypeError(event)
 
 
