@@ -62,7 +62,7 @@ def _sorted(view: Registry) -> list[Agent]:
 
 
 def _lineage(view: Registry) -> Iterator[tuple[str, Agent]]:
-    """Each agent after its parent, with the lines to draw before it. A stack, since depth may be unlimited."""
+    """Each agent after its parent, with the lines before it. No recursion: depth may be unlimited."""
     stack = [("", "", agent) for agent in reversed(_sorted(view)) if not view.find(agent.parent)]
     while stack:
         branch, indent, agent = stack.pop()
@@ -102,7 +102,7 @@ def _details(view: Registry, agent: Agent) -> dict[str, Any]:
     mcp = {
         f"{s.name}__{tool.name}": (s.name, tool.name) for s in view.mcp_servers.values() for tool in s.tools
     }
-    in_default = agent.name in topology.default_topology(view).members
+    in_default = topology.in_default(view, agent)
     peers = () if allowed.denies_tool("delegate_to_agent") else topology.peers(view, agent)
     return {
         **_summary(agent),

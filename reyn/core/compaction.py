@@ -1,6 +1,7 @@
 """Where to cut a history that no longer fits."""
 
 from reyn.core.definitions import ModelSpec
+from reyn.core.prompts import summary
 from reyn.core.talk import Prompt, Talk, size
 
 BYTES_PER_TOKEN = 3  # cautious for English, and about right for Chinese and Japanese
@@ -16,16 +17,17 @@ def cut(talk: Talk, capacity: int, turn_start: int) -> tuple[int, int] | None:
     """How many of the oldest messages to summarise, and how many bytes of them to send.
 
     It aims to leave half the capacity, and cuts between turns. Only a turn too long by itself is cut
-    within, and then never between a call and its result. One message is never summarised alone, so each
-    round makes the history shorter.
+    within, and then never between a call and its result. A summary is never summarised alone, so the
+    rounds end.
     """
     best, taken = None, 0
+    first = 1 if turn_start > 0 and not talk.messages[0]["content"].startswith(summary("")) else 2
     for index, message in enumerate(talk.messages):
         left = talk.size - taken
         within_turn = index > turn_start
         if within_turn and best and talk.size - best[1] <= capacity:
             break
-        if index > 1 and message["role"] == ("assistant" if within_turn else "user"):
+        if index >= first and message["role"] == ("assistant" if within_turn else "user"):
             if best and taken > capacity:
                 break
             best = index, taken

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,31}\Z")
 NAME_RULE = "1 to 32 of a-z, 0-9, '_' and '-', starting with a letter or digit"
-NOTE_NAME = re.compile(r"[^\W_][\w-]{0,63}\Z")
+# `\w` leaves out combining marks, without which Indic and Thai words, and decomposed ones, cannot be spelled.
+NOTE_NAME = re.compile(r"[^\W_][\w\u0300-\u036f\u0900-\u0eff\u3099\u309a-]{0,63}\Z")
 DEFAULT_AGENT = "default"
 DEFAULT_ROLE = "A helpful assistant."
 MAX_TEXT_BYTES = 1_000_000

@@ -7,16 +7,18 @@ from reyn.core import events as ev
 from reyn.core import prompts, spawning
 from reyn.core.capabilities import Access, access, passed_on
 from reyn.core.data import clip, dumps, parse_object
-from reyn.core.definitions import NOTE_NAME, Note
+from reyn.core.dates import timestamp
+from reyn.core.definitions import DEFAULT_AGENT, DEFAULT_ROLE, NOTE_NAME, Note, Profile
 from reyn.core.launch import launch, request_op
 from reyn.core.ports import Op, OpResult, ToolCall
 from reyn.core.prompts import MCP, PEER, SKILL
 from reyn.core.spawning import Move
 from reyn.core.tools import DELEGATION, INVOKE, INVOKE_TOOL, ROUTER_OPS, TOOLS, checked, make_op
-from reyn.core.topology import permit
+from reyn.core.topology import in_default, permit
 from reyn.core.view import Ctx, Refusal, Steps, Wait
 
 MAX_NOTE_BYTES = 64_000
+MAX_NOTE_NAME_BYTES = 240  # it is a file's name too
 MAX_NOTES_PER_LAYER = 1000
 _ACCEPTED = dumps({"status": "accepted; the answer comes in a later message"})
 
@@ -51,27 +53,30 @@ def _access(move: Move) -> Access:
 def _dispatch(move: Move, call: ToolCall) -> Steps:
     name = call.name
     if name != INVOKE and name not in TOOLS:
-        valid = ", ".join((INVOKE, *prompts.offered_tools(_access(move))))
-        raise Refusal("unknown_tool", f"there is no tool {clip(name, 80)!r}; the tools are {valid}")
+        raise Refusal("unknown_tool", f"there is no tool {clip(name, 80)!r}; {_valid_tools(move)}")
     try:
         args = parse_object(call.arguments or "{}")
     except Refusal as refusal:
         raise Refusal("invalid_arguments", f"the arguments of {name} are unusable: {refusal}") from None
     if name == INVOKE:
         return (yield from _invoke(move, args))
+    yield from _require(move, name)
     if name in ROUTER_OPS:
         yield request_op(move.ctx, move.task, make_op(ROUTER_OPS[name][0], ROUTER_OPS[name][1], args))
         raise Wait
-    yield from _require(move, name, _access(move).denies_tool(name))
     return (yield from _HANDLERS[name](move, **checked(name, TOOLS[name].parameters, args)))
 
 
-def _require(move: Move, tool: str, denied_by: str | None) -> Steps:
-    if denied_by:
+def _valid_tools(move: Move) -> str:
+    return f"the tools are {', '.join((INVOKE, *prompts.offered_tools(_access(move))))}"
+
+
+def _require(move: Move, tool: str) -> Steps:
+    if denied_by := _access(move).denies_tool(tool):
         message = f"{move.agent.name} may not use {tool}: denied by {denied_by}"
         if tool not in spawning.TOOLS:
             yield ev.PermissionDenied(tool, message)
-        raise _Denied("permission_denied", message)
+        raise _Denied("permission_denied", f"{message}; {_valid_tools(move)}")
 
 
 def _unknown_action(move: Move, problem: str) -> Refusal:
@@ -91,6 +96,8 @@ def _invoke(move: Move, call: dict[str, Any]) -> Steps:
     ):
         raise _unknown_action(move, f"{INVOKE} takes action_name, a string, and args, an object")
     view = move.ctx.view
+    if name == PEER + DEFAULT_AGENT and DEFAULT_AGENT not in view.agents and in_default(view, move.agent):
+        yield ev.DefinitionChanged(Profile(DEFAULT_AGENT, DEFAULT_ROLE, timestamp(move.ctx.ts)))
     if name.startswith(PEER) and name.removeprefix(PEER) in view.agents:
         return (yield from _delegate(move, name.removeprefix(PEER), args))
     skill = view.skills.get(name.removeprefix(SKILL)) if name.startswith(SKILL) else None
@@ -111,7 +118,7 @@ def _invoke(move: Move, call: dict[str, Any]) -> Steps:
 
 def _delegate(move: Move, name: str, args: dict[str, Any]) -> Steps:
     view, sender, depth = move.ctx.view, move.agent, move.depth + 1
-    yield from _require(move, "delegate_to_agent", _access(move).denies_tool("delegate_to_agent"))
+    yield from _require(move, "delegate_to_agent")
     request = args.get("request")
     if not isinstance(request, str) or len(args) > 1:
         request = checked(PEER + name, DELEGATION, args)["request"]
@@ -134,20 +141,18 @@ def _delegate(move: Move, name: str, args: dict[str, Any]) -> Steps:
 
 def check_note(ctx: Ctx, note: Note) -> Note:
     layer = ctx.view.notes.get(note.agent, {})
-    if not NOTE_NAME.match(note.name) or note.name.casefold() == "memory":
+    too_long = len(note.name.encode()) > MAX_NOTE_NAME_BYTES
+    if too_long or not NOTE_NAME.match(note.name) or note.name.casefold() == "memory":
         raise Refusal(
             "invalid_name", "a note's name is up to 64 letters, digits, '_' and '-', and not 'memory'"
         )
-    if (
-        len(note.text.encode()) + len(note.description.encode()) > MAX_NOTE_BYTES
-        or len(note.name.encode()) > 240
-    ):
+    if len(note.text.encode()) + len(note.description.encode()) > MAX_NOTE_BYTES:
         raise Refusal("note_too_large", f"a note holds at most {MAX_NOTE_BYTES} bytes")
     # Two names that differ only in case would be one file on some systems.
     name = next((known for known in layer if known.casefold() == note.name.casefold()), note.name)
     if name not in layer and len(layer) >= MAX_NOTES_PER_LAYER:
         raise Refusal("too_many_notes", f"a layer holds at most {MAX_NOTES_PER_LAYER} notes; forget some")
-    text = "\n".join(note.text.strip().splitlines())
+    text = note.text.strip().replace("\r\n", "\n")
     return Note(name, " ".join(note.description.split()), text, note.agent)
 
 

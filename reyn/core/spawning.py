@@ -55,9 +55,8 @@ def beyond_hop_limit(move: Move) -> str | None:
 
 def _within_limit(move: Move, name: str, needed: int) -> Events:
     if base := getattr(move.ctx.view.settings, name):
-        yield from checkpoint(
-            move.ctx, move.task, f"safety.spawn.{name}", move.agent.accounts[-1], base, needed
-        )
+        scope = f"agent:{move.agent.name}:{move.agent.id}"  # a later agent of that name inherits no extension
+        yield from checkpoint(move.ctx, move.task, f"safety.spawn.{name}", scope, base, needed)
 
 
 def _check_name(name: str) -> None:
@@ -111,10 +110,11 @@ def _spawn_session(
         raise Refusal("max_hop_depth", message)
     grant = passed_on(spawner, move.task.grant)
     if narrowing:
-        grant &= Grant(narrowings=(convert(checked("narrowing", _NARROWING, narrowing), Capabilities),))
+        grant &= Grant(narrowings=(_narrowing(narrowing),))
     if base_dir is not None:
         grant &= Grant(base_dirs=((yield from _locate(move, base_dir)),))
-    busy = sum(task.kind == "session" and task.sender == spawner.name for task in view.tasks.values())
+    own = f"{spawner.address}/"  # its main session, or any of its sub-sessions
+    busy = sum(t.kind == "session" and f"{t.reply_to}/".startswith(own) for t in view.tasks.values())
     yield from _within_limit(move, "max_children", busy + 1)
     name = session or f"s{ctx.seq}"
     while name in target.sessions:
@@ -122,6 +122,13 @@ def _spawn_session(
     address = f"{target.address}/{name}/{ctx.seq}"
     yield ev.SessionSpawned(address, move.task.id, target.name, name, mode, request, move.depth + 1, grant)
     return {"status": "started; the result comes later", "agent": target.name, "session": name}
+
+
+def _narrowing(given: dict[str, Any]) -> Capabilities:
+    fields = checked("narrowing", _NARROWING, given)
+    if fields and fields.keys() <= {"name", "description"}:  # the caller would believe it had narrowed
+        raise Refusal("invalid_arguments", "narrowing takes lists such as tool_deny, not a profile's name")
+    return convert(fields, Capabilities)
 
 
 def _locate(move: Move, base_dir: str) -> Steps:

@@ -27,12 +27,12 @@ def _placed(view: Registry, agent: Agent) -> bool:
     return any(name not in view.made_by for name in agent.topologies)
 
 
-def _in_default(view: Registry, agent: Agent) -> bool:
+def in_default(view: Registry, agent: Agent) -> bool:
     return agent.parent is None and not _placed(view, agent)
 
 
 def default_topology(view: Registry) -> Topology:
-    members = tuple(name for name, agent in view.agents.items() if _in_default(view, agent))
+    members = tuple(name for name, agent in view.agents.items() if in_default(view, agent))
     return Topology(DEFAULT_TOPOLOGY, "network", members)
 
 
@@ -56,7 +56,7 @@ def peers(view: Registry, agent: Agent) -> Iterator[Agent]:
     candidates = chain(
         agent.children,
         *(_neighbours(view.topologies[name], agent.name) for name in agent.topologies),
-        view.agents if _in_default(view, agent) else (),
+        view.agents if in_default(view, agent) else (),
     )
     seen = set()
     for name in candidates:

@@ -1,14 +1,17 @@
 """The files that define a project. People's edits are found here, and the runtime's own are written."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
+from zlib import crc32
 
 from msgspec import DecodeError, msgpack
 
-from reyn.core.definitions import DEFAULT_AGENT, Topology
+from reyn.core.capabilities import BUILT_IN
+from reyn.core.definitions import DEFAULT_AGENT, Capabilities, CapabilityProfile, Topology
 from reyn.core.inputs import Import
 from reyn.core.organisation import MIRRORED, definitions, lookup
 from reyn.core.rules import RULES
@@ -20,6 +23,7 @@ from reyn.project.skills.lookup import BUNDLED, PROJECT_FOLDERS, skill_folders
 
 INDEX = "MEMORY.md"
 _CACHE = f"{STATE}/cache/sources-{RULES.version}"
+_KEPT_HERE = (*MIRRORED, "capability_profile/")  # under .reyn/, where version control does not bring them
 _Signature = tuple[int, int, int]
 _Parsed = dict[str, tuple[_Signature, AnyDefinition]]
 
@@ -56,6 +60,19 @@ def _signature(path: str) -> _Signature | None:
     return status.st_ino, status.st_size, status.st_ctime_ns
 
 
+def _misnamed(file: str, wanted: str) -> bool:
+    """Whether `file` was meant to be `wanted`. Passing over it would silently leave a restriction out."""
+    return file != wanted and file.lower().replace(".yml", ".yaml") == wanted.lower()
+
+
+def _fallback(key: str, logged: AnyDefinition | None) -> AnyDefinition | None:
+    """What stands in for a file that cannot be read. An edit meant to narrow must not fail open."""
+    kind, _, name = key.partition("/")
+    if kind == "capability_profile" and (logged or name in BUILT_IN):
+        return CapabilityProfile(name, "Its file cannot be read", Capabilities(tool_allow=()))
+    return logged
+
+
 def _tree_signature(folder: str) -> int:
     paths = (f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names)
     return sum(hash(_signature(path) or ()) for path in paths) % 2**63
@@ -81,24 +98,24 @@ class Sources:
                 (self.root / _CACHE).parent.mkdir(exist_ok=True)
                 (self.root / _CACHE).write_bytes(msgpack.encode(self._parsed))
 
-    def _keys(self) -> Iterator[str]:
+    def _files(self) -> Iterator[tuple[str, str]]:
+        """The key of each definition that may have a file, and that file's name if it is the wrong one."""
         state = self._prefix + STATE
-        yield "approvals/"
-        for kind, folder in (("topology", "topologies"), ("capability_profile", "capability_profiles")):
-            for name in _names(f"{state}/{folder}"):
-                stem, _, suffix = name.rpartition(".")
-                if suffix == "yaml":
-                    yield f"{kind}/{stem}"
-                elif suffix.lower() in ("yml", "yaml"):
-                    raise FileError(
-                        f"{STATE}/{folder}/{name}", None, f"rename it to {stem}.yaml, or it is not read"
-                    )
-        for agent in ("", *_names(f"{state}/agents")):
-            if agent:
-                yield f"agent/{agent}"
-            for name in _names(self._prefix + memory_folder(agent)):
-                if name.endswith(".md") and name.casefold() != INDEX.casefold():
-                    yield f"note/{agent}/{name[:-3]}"
+        yield "approvals/", ""
+        listed = [("topology/", f"{state}/topologies", "yaml")]
+        listed.append(("capability_profile/", f"{state}/capability_profiles", "yaml"))
+        listed.append(("note//", f"{state}/memory", "md"))
+        for agent in _names(f"{state}/agents"):
+            names = _names(f"{state}/agents/{agent}")
+            yield f"agent/{agent}", next((name for name in names if _misnamed(name, "profile.yaml")), "")
+            if "memory" in names:
+                listed.append((f"note/{agent}/", f"{state}/agents/{agent}/memory", "md"))
+        for prefix, folder, suffix in listed:
+            for name in _names(folder):
+                stem = name.rpartition(".")[0]
+                wrong = _misnamed(name, f"{stem}.{suffix}")
+                if (wrong or name == f"{stem}.{suffix}") and name.casefold() != INDEX.casefold():
+                    yield prefix + stem, name if wrong else ""
 
     def _read(self, key: str, *likely: AnyDefinition | None) -> AnyDefinition | None:
         path = path_of(key)
@@ -122,7 +139,7 @@ class Sources:
         if self._bundled is None:
             self._bundled = _tree_signature(str(BUNDLED))
         own = sum(_tree_signature(self._prefix + folder) for folder in PROJECT_FOLDERS) % 2**63
-        signature = (self._bundled, own, 0)
+        signature = (self._bundled, own, crc32(os.fsencode(self._prefix)))  # a loaded skill knows its place
         if signature != self._skills_seen:
             self._skills_seen, self.broken_skills = signature, {}
             folders = {f"skill/{name}": folder for name, folder in skill_folders(self.root).items()}
@@ -140,74 +157,94 @@ class Sources:
                     self.broken_skills[key] = str(report.errors[0])
         return {key: self._parsed[key][1] for key in sorted(self._parsed) if key.startswith("skill/")}
 
-    def edits(self, view: Registry, *, strict: bool, skills: bool = True, quiet: bool = False) -> Import:
-        """How the files differ from `view`. A bad one raises if `strict`, and is otherwise left as it was."""
+    def _scan(self, view: Registry) -> tuple[dict[str, AnyDefinition | None], dict[str, ReynError]]:
+        """What the files say, by key, and what is wrong with those that cannot be used."""
         found: dict[str, AnyDefinition | None] = {}
-        problems: list[ReynError] = []
-        pending = view.kept.unwritten
-        mirrored = os.path.isdir(f"{self._prefix}{STATE}/agents")
-        try:
-            keys = list(self._keys())
-        except FileError as error:
-            keys, mirrored = [], False
-            problems.append(error)
-        for key in keys:
+        problems: dict[str, ReynError] = {}
+        for key, misnamed in self._files():
             logged = lookup(view, key)
             try:
-                found[key] = logged if key in pending else self._read(key, logged)
+                if misnamed:
+                    folder, _, name = path_of(key).rpartition("/")
+                    raise FileError(f"{folder}/{misnamed}", None, f"rename it to {name}, or it is not read")
+                found[key] = logged if key in view.kept.unwritten else self._read(key, logged)
             except ReynError as error:
-                found[key] = logged
-                problems.append(error)
-        changed = {key: value for key, value in found.items() if value and value != lookup(view, key)}
-        for key, value in list(changed.items()):
-            owner = key.split("/")[1]
-            if key.startswith("note/") and owner and not found.get(f"agent/{owner}"):
-                del changed[key]  # left over from an agent that is gone
-            elif isinstance(value, Topology):
-                absent = [m for m in value.members if m != DEFAULT_AGENT and not found.get(f"agent/{m}")]
+                problems[key] = error
+        found |= {key: _fallback(key, lookup(view, key)) for key in problems}
+
+        def exists(agent: str) -> bool:
+            return agent == DEFAULT_AGENT or bool(found.get(f"agent/{agent}"))
+
+        for key, value in list(found.items()):
+            if key.startswith("note/") and (owner := key.split("/")[1]) and not exists(owner):
+                found[key] = lookup(view, key)  # it goes with its agent, or is left over from one
+            elif isinstance(value, Topology) and value != lookup(view, key):
+                absent = next((member for member in value.members if not exists(member)), None)
                 if absent:
-                    del changed[key]
-                    fix = f"take it out, or add {path_of(f'agent/{absent[0]}')}"
-                    problems.append(
-                        FileError(path_of(key), None, f"the member {absent[0]} is not an agent; {fix}")
-                    )
+                    found[key], problems[key] = lookup(view, key), self._no_such_member(value, absent)
+        return found, problems
+
+    def _no_such_member(self, topology: Topology, member: str) -> FileError:
+        from reyn.project.yamlfile import parse_yaml, read_bytes
+
+        path = path_of(topology.key)
+        return parse_yaml(read_bytes(self.root / path, path), path).error(
+            ("members", topology.members.index(member)),
+            f"the member {member} is not an agent; take it out, or add {path_of(f'agent/{member}')}",
+        )
+
+    def _fresh(self) -> bool:
+        """Without .reyn/agents the folder is a new home for a log, not one where all was deleted."""
+        return not os.path.isdir(f"{self._prefix}{STATE}/agents")
+
+    def edits(self, view: Registry, *, strict: bool, skills: bool = True, quiet: bool = False) -> Import:
+        """How the files differ from `view`. A bad one raises if `strict`, and is otherwise warned of."""
+        watched: tuple[str, ...] = () if self._fresh() else _KEPT_HERE
+        found, problems = self._scan(view)
         if problems and strict:
-            raise problems[0]
-        notices = [f"{problem} (the last good version stays in use)" for problem in problems]
-        # Without .reyn/agents the folder is a fresh home for an old log, not one where all was deleted.
-        watched = (*(MIRRORED if mirrored else ()), *(("capability_profile/",) if keys else ()))
+            raise next(iter(problems.values()))
+        notices = [
+            f"{problem} (agents under this profile have no tools until it is mended)"
+            if key.startswith("capability_profile/")
+            else f"{problem} (the last good version stays in use)"
+            for key, problem in problems.items()
+        ]
         if skills:
-            usable = self._skills()
-            changed |= {key: skill for key, skill in usable.items() if skill != lookup(view, key)}
-            found |= usable | ({} if strict else {key: lookup(view, key) for key in self.broken_skills})
+            found |= self._skills()
+            found |= {} if strict else {key: lookup(view, key) for key in self.broken_skills}
             notices += [
                 f"{key.replace('/', ' ')} is broken: {why}" for key, why in self.broken_skills.items()
             ]
             watched += ("skill/",)
-        for notice in () if quiet else notices:
-            if notice not in self._warned:
-                self._warned.add(notice)
-                self._warn(notice)
-        keys = [definition.key for definition in definitions(view) if getattr(definition, "listed", True)]
-        gone = (key for key in keys if key.startswith(watched) and not found.get(key) and key not in pending)
-        return Import(tuple(changed.values()), tuple(key for key in gone if key != f"agent/{DEFAULT_AGENT}"))
+        if not quiet:
+            for notice in notices:
+                if notice not in self._warned:
+                    self._warn(notice)
+            self._warned = set(notices)
+        changed = tuple(value for key, value in found.items() if value and value != lookup(view, key))
+        keys = (definition.key for definition in definitions(view) if getattr(definition, "listed", True))
+        gone = (key for key in keys if key.startswith(watched) and not found.get(key))
+        spared = {f"agent/{DEFAULT_AGENT}", *view.kept.unwritten}
+        return Import(changed, tuple(key for key in gone if key not in spared))
 
     def restore(self, view: Registry) -> None:
         """Write the files that cannot have been deleted on purpose."""
-        everything = not os.path.isdir(f"{self._prefix}{STATE}/agents")
-        default = lookup(view, f"agent/{DEFAULT_AGENT}")
-        wanted = [d for d in definitions(view) if d.key.startswith(MIRRORED)] if everything else [default]
-        if everything and wanted:
-            # Profiles appear all at once, or a crash here would make the missing ones look deleted.
-            staged = Sources(self.root / STATE / "cache" / "restore", self._warn)
-            for definition in filter(None, wanted):
-                inside = path_of(definition.key).startswith(f"{STATE}/agents/")
-                if inside or _signature(self._prefix + path_of(definition.key)) is None:
-                    (staged if inside else self)._write(definition.key, definition)
-            if view.agents:
-                os.rename(staged.root / STATE / "agents", self.root / STATE / "agents")
-        elif default and _signature(self._prefix + path_of(default.key)) is None:
-            self._write(default.key, default)
+        if not self._fresh():
+            default = lookup(view, f"agent/{DEFAULT_AGENT}")
+            if default and _signature(self._prefix + path_of(default.key)) is None:
+                _write(self.root, default.key, default)
+            return
+        # Agents appear last and all at once, or a crash here would make the missing files look deleted.
+        agents, stage = f"{STATE}/agents", self.root / STATE / "cache" / "restore"
+        shutil.rmtree(stage, ignore_errors=True)
+        (stage / agents).mkdir(parents=True)
+        for definition in definitions(view):
+            if definition.key.startswith(_KEPT_HERE):
+                path = path_of(definition.key)
+                if _signature(self._prefix + path) is None:
+                    _write(stage if path.startswith(f"{agents}/") else self.root, definition.key, definition)
+        os.rename(stage / agents, self.root / agents)
+        shutil.rmtree(stage)
 
     def write_pending(self, view: Registry) -> None:
         """Make the files say what the log does, durably, except where a person has edited one."""
@@ -217,28 +254,29 @@ class Sources:
             except ReynError:
                 continue
             if current in write.known or current == write.wanted:
-                self._write(key, write.wanted)
+                _write(self.root, key, write.wanted)
 
-    def _write(self, key: str, definition: AnyDefinition | None) -> None:
-        path = self.root / path_of(key)
-        folders = [path.parent]
-        if definition is None:
-            if not path.parent.exists():
-                return
-            path.unlink(missing_ok=True)
-        else:
-            while not folders[-1].exists():
-                folders.append(folders[-1].parent)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(".draft")
-            with open(draft, "wb") as file:
-                file.write(formats.render(definition).encode())
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        for folder in folders:
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+
+def _write(root: Path, key: str, definition: AnyDefinition | None) -> None:
+    path = root / path_of(key)
+    folders = [path.parent]
+    if definition is None:
+        if not path.parent.exists():
+            return
+        path.unlink(missing_ok=True)
+    else:
+        while not folders[-1].exists():
+            folders.append(folders[-1].parent)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(".draft")
+        with open(draft, "wb") as file:
+            file.write(formats.render(definition).encode())
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    for folder in folders:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

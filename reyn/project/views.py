@@ -1,12 +1,13 @@
 """Readable copies of the current branch. They are never synced or read back, and are rebuilt when off."""
 
 import os
-import shutil
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from zlib import crc32
 
 from msgspec import DecodeError, Struct, json, msgpack
 
@@ -27,7 +28,24 @@ _FILES = ("events.jsonl", "history.jsonl")
 _SPECIAL = frozenset(
     (ev.PhaseCompleted, ev.SkillCompleted, ev.OpCompleted, ev.DefinitionChanged, ev.DefinitionRemoved)
 )
+_SAVED = re.compile(r"(final|\d+-.+)\.json\Z")  # an agent may keep files of its own beside these
 _encode_lines = json.Encoder().encode_lines
+
+
+class _Written(NamedTuple):
+    """A file as it was left. The checksum is consulted only when the other two say that it was touched."""
+
+    size: int = 0
+    changed_ns: int = 0
+    checksum: int = 0
+
+
+def _checksum(path: str, size: int) -> int:
+    checksum = 0
+    with open(path, "rb") as file:
+        while chunk := file.read(min(size - file.tell(), 1 << 20)):
+            checksum = crc32(chunk, checksum)
+    return checksum
 
 
 class _Mark(Struct):
@@ -35,7 +53,7 @@ class _Mark(Struct):
 
     seq: int
     agent_id: str
-    files: dict[str, tuple[int, int]]  # size and time of change
+    files: dict[str, _Written]
 
 
 class Views:
@@ -43,7 +61,7 @@ class Views:
         self._root, self._state, self._log = root, f"{root}/{STATE}/", log
         self._mark_file = root / STATE / "cache" / "views"
         self._flattener = Flattener()
-        self._sizes: dict[str, int] = {}
+        self._files: dict[str, _Written] = {}
         self._seq = self._marked = 0
         self._off = True  # until they have been checked, and after any failed write
 
@@ -54,25 +72,28 @@ class Views:
         with suppress(OSError):
             if mark and self._return_to(mark):
                 self._flattener, self._seq, self._marked = Flattener(mark.agent_id), mark.seq, mark.seq
-                self._sizes, self._off = {name: size for name, (size, _) in mark.files.items()}, False
+                self._files, self._off = mark.files, False
                 self._write(read_steps(RULES, self._log, [range(mark.seq + 1, self._log.last + 1)]), view)
-                self._write_indexes([layer for layer in view.notes if not self._index(layer).exists()], view)
+                self._write_indexes(view.notes, view)
         if self._off:
             self.rebuild(view)
 
     def _return_to(self, mark: _Mark) -> bool:
         """Cut off whatever a process that died wrote after the mark."""
-        behind = mark.seq < self._log.last
-        if mark.seq > self._log.last or (
-            behind and any(f.parent != f.first - 1 for f in self._log.frames(mark.seq + 1))
-        ):
+        if mark.seq > self._log.last:
             return False
+        if mark.seq < self._log.last and any(f.parent != f.first - 1 for f in self._log.frames(mark.seq + 1)):
+            return False  # a rewind came after it
         for name in {*self._existing(), *mark.files}:
-            status, (size, changed) = os.stat(self._state + name), mark.files.get(name, (0, 0))
-            if status.st_size > size and behind:
-                os.truncate(self._state + name, size)
-            elif (status.st_size, status.st_mtime_ns) != (size, changed):
-                return False
+            path, left = self._state + name, mark.files.get(name)
+            status = os.stat(path)
+            if left is None:
+                os.unlink(path)
+            elif (status.st_size, status.st_mtime_ns) != left[:2]:
+                if status.st_size < left.size or _checksum(path, left.size) != left.checksum:
+                    return False
+                os.truncate(path, left.size)
+                mark.files[name] = left._replace(changed_ns=os.stat(path).st_mtime_ns)
         return True
 
     def _existing(self) -> list[str]:
@@ -90,7 +111,7 @@ class Views:
             Path(self._state, _FILES[0]).unlink(missing_ok=True)
             for folder in list(Path(self._state).glob("agents/*/")):
                 self._clear(folder.name)
-            self._flattener, self._sizes, self._seq, self._marked, self._off = Flattener(), {}, 0, 0, False
+            self._flattener, self._files, self._seq, self._marked, self._off = Flattener(), {}, 0, 0, False
             self._write(read_steps(RULES, self._log), view)
             self._write_indexes(["", *view.notes], view)
             self.mark()
@@ -102,18 +123,16 @@ class Views:
             self._off = True
         if self._off:
             self.rebuild(view)
-        elif self._seq - self._marked > max(MARK_EVERY_EVENTS, 10 * len(self._sizes)):
+        elif self._seq - self._marked > max(MARK_EVERY_EVENTS, 10 * len(self._files)):
             self.mark()
 
     def mark(self) -> None:
         if self._off or self._marked == self._seq:
             return
         with suppress(OSError):
-            files = {
-                name: (size, os.stat(self._state + name).st_mtime_ns) for name, size in self._sizes.items()
-            }
+            mark = _Mark(self._seq, self._flattener.agent_id, self._files)
             self._mark_file.parent.mkdir(exist_ok=True)
-            self._mark_file.write_bytes(msgpack.encode(_Mark(self._seq, self._flattener.agent_id, files)))
+            self._mark_file.write_bytes(msgpack.encode(mark))
             self._marked = self._seq
 
     def _write(self, steps: Iterable[Step[Any, Any]], view: Registry) -> None:
@@ -127,7 +146,7 @@ class Views:
                     for owner, line in history_lines(event, record):
                         lines[owner, _FILES[1]].append(line)
                     if type(event) in _SPECIAL:
-                        self._special(step, event, record, lines, layers)
+                        self._special(step, event, record, layers)
                 self._seq = step.last
                 if self._seq - flushed > _BUFFER_LINES:
                     flushed = self._seq
@@ -137,9 +156,7 @@ class Views:
         except OSError:
             self._off = True
 
-    def _special(
-        self, step: Step[Any, Any], event: Any, record: dict[str, Any], lines: Any, layers: set[str]
-    ) -> None:
+    def _special(self, step: Step[Any, Any], event: Any, record: dict[str, Any], layers: set[str]) -> None:
         match event:
             case ev.PhaseCompleted():
                 self._save(step.actor, "artifacts", f"{record['seq']}-{event.artifact.type}", event.artifact)
@@ -155,24 +172,31 @@ class Views:
                     layers.add(name)
                 elif kind == "agent":
                     self._clear(name)
-                    for file in _FILES:
-                        lines.pop((name, file), None)
 
     def _flush(self, lines: dict[tuple[str, str], list[Any]], view: Registry) -> None:
         for (agent, file), records in lines.items():
-            if agent and agent not in view.agents:
-                continue
-            name, data = f"agents/{agent}/{file}" if agent else file, _encode_lines(records)
-            if name not in self._sizes:
-                os.makedirs(os.path.dirname(self._state + name), exist_ok=True)
-            descriptor = os.open(self._state + name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-            try:
-                os.write(descriptor, data)
-                self._sizes[name] = self._sizes.get(name, 0) + len(data)
-                self._off |= os.lseek(descriptor, 0, os.SEEK_CUR) != self._sizes[name]
-            finally:
-                os.close(descriptor)
+            if not agent:
+                self._append(file, _encode_lines(records))
+            elif agent in view.agents:
+                born = view.agents[agent].id  # earlier lines are those of a removed agent of that name
+                if own := [record for record in records if record["seq"] >= born]:
+                    self._append(f"agents/{agent}/{file}", _encode_lines(own))
         lines.clear()
+
+    def _append(self, name: str, data: bytes) -> None:
+        left = self._files.get(name, _Written())
+        if not left.size:
+            os.makedirs(os.path.dirname(self._state + name), exist_ok=True)
+        descriptor = os.open(self._state + name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        try:
+            touched = left.size and os.fstat(descriptor).st_mtime_ns != left.changed_ns
+            os.write(descriptor, data)
+            status = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+        self._files[name] = _Written(status.st_size, status.st_mtime_ns, crc32(data, left.checksum))
+        if touched or status.st_size != left.size + len(data):
+            self._off = True
 
     def _save(self, address: str, folder: str, name: str, value: Any) -> None:
         """An agent can put links in its workspace, so none is followed."""
@@ -195,13 +219,14 @@ class Views:
         folder = Path(self._state, "agents", agent)
         for file in _FILES:
             (folder / file).unlink(missing_ok=True)
-            self._sizes.pop(f"agents/{agent}/{file}", None)
+            self._files.pop(f"agents/{agent}/{file}", None)
         self._index(agent).unlink(missing_ok=True)
         runs = list(folder.glob("runs/*/"))
-        for run in runs:
-            shutil.rmtree(run / "artifacts", ignore_errors=True)
-            shutil.rmtree(run / "ops", ignore_errors=True)
-        for empty in (*runs, folder / "runs", folder / "memory", folder):
+        saved = [path for run in runs for path in (run / "artifacts", run / "ops") if not path.is_symlink()]
+        for path in (path for parent in saved for path in parent.glob("*.json") if _SAVED.match(path.name)):
+            with suppress(OSError):
+                path.unlink()
+        for empty in (*saved, *runs, folder / "runs", folder / "memory", folder):
             with suppress(OSError):
                 empty.rmdir()
 
@@ -214,6 +239,8 @@ class Views:
             if notes:
                 index.parent.mkdir(parents=True, exist_ok=True)
                 entries = "".join(f"- [{n.name}]({n.name}.md): {clip(n.description, 200)}\n" for n in notes)
-                index.write_text(f"# Memory\n\n{entries}", encoding="utf-8")
+                wanted = f"# Memory\n\n{entries}".encode()
+                if not index.exists() or index.read_bytes() != wanted:
+                    index.write_bytes(wanted)
             else:
                 index.unlink(missing_ok=True)
