@@ -4,17 +4,20 @@ import asyncio
 import uuid
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from actors import Effect, Input, Rejected, Runtime, Step
 from eventstore import Log, LogError
-from reyn.api import progress
+from reyn.api import callers, progress
 from reyn.api.outside import Outside
+from reyn.api.requests import Command
 from reyn.api.results import Activity, Message, Reply
 from reyn.core import events as ev
 from reyn.core import inputs
+from reyn.core.callers import McpRequest
 from reyn.core.data import clip
+from reyn.core.definitions import DEFAULT_AGENT
 from reyn.core.ports import ModelRequest, Perform
 from reyn.core.registry import MAX_OPEN_CHAINS
 from reyn.core.rules import RULES
@@ -25,15 +28,14 @@ from reyn.history.rewind import RewindReport, plan_rewind
 
 LAZY_SECONDS = 0.05  # how long views and "this was shown" may trail the commit
 MAX_RECENT_MESSAGES = 1000
-
-Command = inputs.Create | inputs.Remove | inputs.SetMember | inputs.Unbind | inputs.Revoke | inputs.Import
+RUNNING = "running"  # waited on like a chain's id
 
 
 def _ignore(text: str) -> None:
     pass
 
 
-def _for_people(error: Exception) -> ReynError:
+def for_people(error: Exception) -> ReynError:
     if isinstance(error, Rejected):
         return UsageError(str(error))
     if isinstance(error, LogError):
@@ -65,12 +67,14 @@ class Host:
         self._scanned = False
         self._settled = asyncio.Event()  # clear during a rewind
         self._settled.set()
+        self._callers = callers.CallerChains(self.view)
+        self.before_closing, self.before_unlocking = ExitStack(), ExitStack()
         self._remember(0)
 
     @property
     def view(self) -> Registry:
         if self.runtime.failure:
-            raise _for_people(self.runtime.failure)
+            raise for_people(self.runtime.failure)
         return self.runtime.world.view
 
     async def open(self) -> None:
@@ -80,12 +84,13 @@ class Host:
         await self._ask(self.outside.edits(self.view, strict=True))
 
     async def close(self) -> None:
-        self._acknowledge()
-        await self.runtime.close()
-        self._flush()
-        self._wake_all()
-        await self.outside.close()
-        self.log.close()
+        with self.log, self.before_unlocking:
+            self.before_closing.close()
+            self._acknowledge()
+            await self.runtime.close()
+            self._flush()
+            self._wake_all()
+            await self.outside.close()
 
     # Requests
 
@@ -102,13 +107,35 @@ class Host:
             self._import(inputs.Import((found,)))
         return await self._begin(inputs.RunSkill(agent, key, given, interactive, request_id), request_id)
 
+    async def send_for_caller(self, started: McpRequest, text: str, request_id: str) -> str:
+        """`send` for an MCP client. `started` is logged with it, also if the message is refused."""
+        await self._prepare()
+        view, request_id = self.view, callers.PREFIX + (request_id or self._new_id())
+        if chain_id := view.receipts.get(request_id):
+            await self._ask(started, chain_id)
+            self._carry_on()
+            return chain_id
+        chain_id = self._new_id()
+        known = started.agent.partition("/")[0] in view.agents or started.agent == DEFAULT_AGENT
+        self.runtime.post(REGISTRY, started, chain_id if known else "")
+        with self._callers.admitting(chain_id, view):
+            return await self._begin(inputs.Say(started.agent, text, True, request_id), request_id, chain_id)
+
+    async def record(self, request: McpRequest, chain_id: str) -> None:
+        await self._ask(request, chain_id)
+
+    async def roles(self) -> dict[str, str]:
+        """By agent, with people's edits taken in."""
+        await self.change(inputs.Import(()))
+        return {name: agent.profile.role for name, agent in self.view.agents.items()}
+
     async def answer(self, question: int, text: str, operator: bool) -> str:
         """Gives the question's chain."""
         await self._prepare()
         asked = self.view.questions.get(question)
         chain_id = asked.chain_id if asked else ""
         await self._ask(inputs.Answer(question, text, operator), chain_id)
-        self.runtime.resume()
+        self._carry_on()
         return chain_id
 
     async def cancel(self, chain_id: str, task: int) -> bool:
@@ -125,8 +152,8 @@ class Host:
         """Gives the chains that are unfinished or have something to show."""
         await self._prepare()
         await self._ask(inputs.Import(()))  # work must not start under definitions that are out of date
-        self.runtime.resume()
-        unshown = (output.chain_id for output in self.view.kept.outbox.values())
+        self._carry_on()
+        unshown = (o.chain_id for o in self.view.kept.outbox.values() if o.chain_id not in self._callers)
         return list(dict.fromkeys([*unshown, *self.view.chains]))
 
     async def warm(self, agent: str) -> None:
@@ -146,9 +173,10 @@ class Host:
                 plan = plan_rewind(self.log, self.view, seq, self.outside.file_hash, keep_files=keep_files)
             self._unviewed, self._shown, self._by_chain = [], [], {}
             self._recent.clear()
+            self._callers = callers.CallerChains(plan.world.view)
             self.runtime.rewind(plan.world, REGISTRY, [plan.event])
         except LogError as error:
-            raise _for_people(error) from error
+            raise for_people(error) from error
         finally:
             self._settled.set()
         await self._ask(inputs.Import(()))  # lets the record of the file writes commit
@@ -183,7 +211,9 @@ class Host:
         messages = {m.id: m for m in self._recent if after is not None and m.id > after}
         shown = set(self._shown)
         messages |= {
-            n: progress.as_message(output) for n, output in view.kept.outbox.items() if n not in shown
+            number: progress.as_message(output)
+            for number, output in view.kept.outbox.items()
+            if number not in shown and output.chain_id not in self._callers
         }
         drafts = {
             owner: (partial_reply("".join(pieces)) or "") if as_json else "".join(pieces)
@@ -203,13 +233,21 @@ class Host:
         self._shown += messages
         self._flush_soon()
 
+    async def running(self, unless: bool | None) -> bool:
+        """Whether work is being carried out, as soon as the answer is not `unless`."""
+        while self.runtime.active == unless and not self.runtime.failure:
+            await self._changed(RUNNING, None)
+        if self.runtime.failure:
+            raise for_people(self.runtime.failure)
+        return self.runtime.active
+
     # Inside
 
     async def _ask(self, message: Input, topic: str = "") -> Step[Any, Any]:
         try:
             return await self.runtime.ask(REGISTRY, message, topic)
         except Exception as error:
-            raise _for_people(error) from error
+            raise for_people(error) from error
 
     def _import(self, edits: inputs.Import) -> None:
         if edits.changed or edits.removed:
@@ -227,12 +265,16 @@ class Host:
         await self._settled.wait()
         self._scan()
 
-    async def _begin(self, message: Input, request_id: str) -> str:
-        chain_id = self._new_id()
+    async def _begin(self, message: Input, request_id: str, chain_id: str = "") -> str:
+        chain_id = chain_id or self._new_id()
         await self._ask(message, chain_id)
-        if self._settled.is_set():
-            self.runtime.resume()
+        self._carry_on()
         return self.view.receipts.get(request_id, chain_id)
+
+    def _carry_on(self) -> None:
+        if self._settled.is_set() and not self.runtime.active:
+            self.runtime.resume()
+            self._wake(RUNNING)
 
     async def _perform(self, effect: Effect) -> Any:
         job = effect.job
@@ -241,7 +283,7 @@ class Host:
             if isinstance(job, Perform) and (job.change or job.op.kind == "exec"):
                 self._import(self.outside.edits(self.view, after_op=True))  # it may have written a skill
             return result
-        if not job.for_user:
+        if not job.for_user or effect.topic in self._callers:
             return await self.outside.model(job, _ignore)
         pieces: list[str] = []
         chain = self.view.chains.get(effect.topic)
@@ -284,7 +326,10 @@ class Host:
             fresh.append(progress.as_message(output))
         for message in reversed(fresh):
             self._by_chain.setdefault(message.chain_id, []).append(message)
-            self._recent.append(message)
+            if message.chain_id in self._callers:
+                self._shown.append(message.id)
+            else:
+                self._recent.append(message)
         if len(self._by_chain) > 2 * MAX_OPEN_CHAINS:
             self._by_chain = dict(list(self._by_chain.items())[MAX_OPEN_CHAINS:])
         return [message.chain_id for message in reversed(fresh)]
