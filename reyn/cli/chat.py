@@ -1,4 +1,6 @@
-"""`chat`, `resume` and `answer`."""
+"""`chat`, `resume` and `answer`. `reyn.Fleet` loads on first use, so that the REPL's prompt comes first."""
+
+from __future__ import annotations
 
 import os
 import sys
@@ -6,16 +8,14 @@ from collections.abc import Callable, Iterable, Iterator
 
 import click
 
-from reyn.api.blocking import Fleet
-from reyn.api.results import Message
-from reyn.cli.common import json_option, note, project_root, shared_options
+import reyn
+from reyn.cli.common import json_option, model_option, note, project_root, shared_options
 from reyn.cli.follow import follow, show_json, show_text
 from reyn.core.definitions import DEFAULT_AGENT
 from reyn.errors import AnswerNeeded, UsageError
 
 MAX_LINE_BYTES = 16 * 1024 * 1024
 
-model_option = click.option("--model", metavar="MODEL", help="A class from reyn.yaml, or a litellm name.")
 no_input_option = click.option("--no-input", is_flag=True, help="Ask nothing; deny what needs approval.")
 
 
@@ -34,7 +34,7 @@ def chat_command(agent: str, message: str | None, model: str | None, no_input: b
         return run_repl(project_root(), agent, model, interactive=not no_input)
     texts = _piped_lines() if message is None else [argument_text(message)]
     show, failed = show_json if as_json else show_text, False
-    with Fleet.open(project_root(), model=model, notice=note) as fleet:
+    with reyn.Fleet.open(project_root(), model=model, notice=note) as fleet:
         try:
             _finish(fleet, fleet.resume(), show, interactive=not no_input)
         except AnswerNeeded as waiting:  # an old question does not hold up a new message
@@ -51,7 +51,7 @@ def chat_command(agent: str, message: str | None, model: str | None, no_input: b
 @shared_options
 def resume_command(model: str | None, as_json: bool) -> None:
     """Finish unfinished work, and print the replies that have not been shown."""
-    with Fleet.open(project_root(), model=model, notice=note) as fleet:
+    with reyn.Fleet.open(project_root(), model=model, notice=note) as fleet:
         chains = fleet.resume()
         if not chains:
             note("nothing to resume")
@@ -69,7 +69,7 @@ def answer_command(words: tuple[str, ...], model: str | None, as_json: bool) -> 
     question = None
     if len(words) > 1:
         question, words = click.INT.convert(words[0], None, None), words[1:]
-    with Fleet.open(project_root(), model=model, notice=note) as fleet:
+    with reyn.Fleet.open(project_root(), model=model, notice=note) as fleet:
         chain_id = fleet.answer(question, argument_text(" ".join(words)))
         chains = dict.fromkeys([chain_id, *fleet.resume()])
         failed = _finish(fleet, chains, show_json if as_json else show_text, interactive=True)
@@ -94,16 +94,14 @@ def _piped_lines() -> Iterator[str]:
     """One at a time, so that a program on the other end can wait for each reply."""
     for number, raw in enumerate(iter(lambda: sys.stdin.buffer.readline(MAX_LINE_BYTES + 1), b""), 1):
         if len(raw) > MAX_LINE_BYTES:
-            raise UsageError(
-                f"line {number} is over {MAX_LINE_BYTES:,} bytes; put it in a file for the agent"
-            )
+            raise UsageError(f"line {number} is over {MAX_LINE_BYTES:,} bytes; name a file instead")
         text = _decode(raw, f"line {number}").rstrip("\r\n")
         if text.strip():
             yield text
 
 
 def _finish(
-    fleet: Fleet, chains: Iterable[str], show: Callable[[Message], None], *, interactive: bool
+    fleet: reyn.Fleet, chains: Iterable[str], show: Callable[[reyn.Message], None], *, interactive: bool
 ) -> bool:
     """True if any ended in an error. A chain that waits for an answer does not keep the others from ending."""
     failed, waiting = False, None

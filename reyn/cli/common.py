@@ -50,6 +50,7 @@ def shared_options(command: F) -> F:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+model_option = click.option("--model", metavar="MODEL", help="A class from reyn.yaml, or a litellm name.")
 
 
 def project_root() -> Path:

@@ -1,14 +1,18 @@
 """Waiting for a chain from a command that prints lines."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import click
 
-from reyn.api.blocking import Fleet
-from reyn.api.results import Message, Reply
 from reyn.cli.common import note, safe, say, say_json
 from reyn.errors import AnswerNeeded, UsageError
+
+if TYPE_CHECKING:
+    from reyn import Fleet, Message, Reply
 
 
 def question_text(question: Message) -> str:

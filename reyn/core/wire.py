@@ -1,7 +1,9 @@
 """The two tool modes. History is kept with native tool calls; `json` mode is a translation at the edge."""
 
 import re
+from contextlib import suppress
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 from msgspec import json
@@ -9,15 +11,21 @@ from msgspec import json
 from reyn.core.data import dumps, find_object, parse_object
 from reyn.core.definitions import ModelSpec
 from reyn.core.ports import Completion, Message, ModelRequest, ToolCall
-from reyn.core.tools import INVOKE, TOOLS
+from reyn.core.skill import Schema
+from reyn.core.tools import INVOKE, TEXT, TOOLS, record
 from reyn.core.view import Refusal
 
 # Room for what a chat template and this translation add, so that bytes stay an upper bound on tokens.
 MESSAGE_OVERHEAD_BYTES = 16
 REQUEST_OVERHEAD_BYTES = 400
 
+# A small model that has begun to repeat itself does not stop, so its grammar has to.
+MAX_JSON_ACTIONS = 8
+MAX_LOCAL_ROUNDS = 3  # of actions in one turn
+
 _TOOL_NAME = re.compile(r"[a-zA-Z][a-zA-Z0-9_-]{0,63}\Z")
 _REPLY_TEXT = re.compile(r'"reply_text"\s*:\s*"((?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+)')
+_ACTIONS = re.compile(r'\s*\{\s*"actions"')
 _offer = lru_cache(maxsize=64)(json.decode)
 
 
@@ -41,11 +49,27 @@ def model_request(
         request.schema = _offer(offer)
     elif spec.tool_mode == "json":
         request.messages += map(_without_tools, history)
-        request.schema = _offer(offer)
+        request.schema = decision_schema([]) if is_local(spec) and _going_round(history) else _offer(offer)
     else:
         request.messages += history
         request.tools = _offer(offer) or None
     return request
+
+
+def is_local(spec: ModelSpec) -> bool:
+    return spec.model.startswith("local/")
+
+
+def decision_schema(actions: list[Schema]) -> Schema:
+    items = {"items": {"anyOf": actions}, "maxItems": MAX_JSON_ACTIONS} if actions else {"maxItems": 0}
+    return record({"actions": {"type": "array", **items}, "reply_text": {**TEXT, "minLength": 1}})
+
+
+def _going_round(history: list[Message]) -> bool:
+    """Whether this turn has used up its rounds of actions, or has repeated one."""
+    turn = takewhile(lambda message: message["role"] != "user", reversed(history))
+    rounds = [dumps([call["function"] for call in m["tool_calls"]]) for m in turn if "tool_calls" in m]
+    return len(rounds) >= MAX_LOCAL_ROUNDS or len(set(rounds)) < len(rounds)
 
 
 def _transcript(history: list[Message], limit_bytes: int) -> str:
@@ -90,17 +114,34 @@ def decision(spec: ModelSpec, completion: Completion, seq: int) -> tuple[str, tu
     """The reply text and the calls, the same in either mode. Every call has an id of its own."""
     text, calls = completion.text, completion.calls
     if spec.tool_mode == "json" and not calls:
-        try:
-            found = find_object(text, "actions", "reply_text")
-        except Refusal:
-            return partial_reply(text) or text, ()
+        found = _decided(spec, text)
         reply, actions = found.get("reply_text") or "", found.get("actions") or []
         text = reply if isinstance(reply, str) else dumps(reply)
         calls = tuple(map(_call, actions if isinstance(actions, list) else [actions]))
+        if is_local(spec):
+            calls = tuple({(call.name, call.arguments): call for call in calls}.values())
     ids = {call.id for call in calls}
     if "" in ids or len(ids) < len(calls):
         calls = tuple(ToolCall(f"call_{seq}_{n}", c.name, c.arguments, c.opaque) for n, c in enumerate(calls))
     return text, calls
+
+
+def _decided(spec: ModelSpec, text: str) -> dict[str, Any]:
+    """An object that breaks off in its reply is still a decision. Prose is a reply."""
+    with suppress(Refusal):
+        return find_object(text, "actions", "reply_text")
+    if reply := _REPLY_TEXT.search(text):
+        with suppress(Refusal):
+            whole = f'{text[: reply.start()]}"reply_text":{dumps(partial_reply(text))}}}'
+            return find_object(whole, "actions", "reply_text")
+        return {"reply_text": partial_reply(text)}
+    if _ACTIONS.match(text):
+        raise Refusal(
+            "broken_decision",
+            f"model {spec.model} broke off while listing its actions; "
+            "ask again, raise its max_tokens or choose a stronger model",
+        )
+    return {"reply_text": text}
 
 
 def _call(action: Any) -> ToolCall:

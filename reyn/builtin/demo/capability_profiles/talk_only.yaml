@@ -1,0 +1,3 @@
+name: talk_only
+description: Answers from what it knows.
+tool_allow: []

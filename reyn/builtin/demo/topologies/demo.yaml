@@ -1,0 +1,4 @@
+name: demo
+kind: team
+leader: lead
+members: [lead, historian, nutritionist]

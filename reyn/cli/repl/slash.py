@@ -1,0 +1,161 @@
+"""The slash commands. Each imports what it needs when it runs, to keep the prompt's start quick."""
+
+import shutil
+from collections.abc import Callable
+from typing import NamedTuple
+
+import click
+from prompt_toolkit.shortcuts import choice, confirm
+
+from reyn.cli.common import say
+from reyn.cli.repl.attachment import Attachment
+from reyn.errors import UsageError
+
+MAX_TURNS_OFFERED = 50
+
+KEYS = """
+Enter sends, Alt-Enter adds a line, Tab completes, Up and Ctrl-R search the history.
+Ctrl-C clears the line or, on an empty one, cancels. To send a leading /, type //.
+"""
+
+
+class Command(NamedTuple):
+    run: Callable[[Attachment, str], str | None]  # may give text to start the next line with
+    arguments: str
+    summary: str
+
+
+def run(chat: Attachment, line: str) -> str | None:
+    name, *rest = line.split(maxsplit=1)
+    command = COMMANDS.get(name.lower())
+    if command is None:
+        raise UsageError(f"there is no command {name[:40]}; /help lists them, and // sends a leading /")
+    if rest and not command.arguments:
+        raise UsageError(f"{name} takes no argument")
+    return command.run(chat, "".join(rest).strip())
+
+
+def _help(chat: Attachment, argument: str) -> None:
+    for name, command in COMMANDS.items():
+        say(f"{f'{name} {command.arguments}':<24} {command.summary}")
+    say(KEYS)
+
+
+def _agents(chat: Attachment, argument: str) -> None:
+    from reyn.cli.repl.display import preview
+
+    activity = chat.fleet.activity()
+    agents, busy = chat.look_up().agents, {task.agent for task in activity.tasks}
+    unread = {message.owner for message in activity.messages if message.kind != "interim"}
+    width = max(map(len, chat.names))
+    for name in chat.names:
+        state = "busy" if name in busy else "unread" if name in unread else "idle"
+        role = preview(agents[name].profile.role, 60) if name in agents else ""
+        say(f"{'*' if name == chat.agent else ' '} {name:<{width}}  {state:<6}  {role}".rstrip())
+
+
+def _attach(chat: Attachment, argument: str) -> None:
+    if not argument:
+        raise UsageError("say which agent: /attach NAME. /agents lists them")
+    chat.attach(argument)
+
+
+def _tasks(chat: Attachment, argument: str) -> None:
+    from reyn.cli.repl.display import task_tree
+
+    say("\n".join(task_tree(chat.fleet.activity().tasks)) or "nothing is under way")
+
+
+def _cancel(chat: Attachment, argument: str) -> None:
+    if not argument:
+        if not chat.cancel():
+            say(f"{chat.agent} has nothing to cancel; /tasks lists all work")
+    elif chat.fleet.cancel(_number(argument, "/tasks")):
+        say(f"task {argument} is cancelled")
+    else:
+        raise UsageError(f"there is no task {argument}; /tasks lists them")
+
+
+def _answer(chat: Attachment, argument: str) -> None:
+    from reyn.cli.follow import question_text
+
+    words = argument.split(maxsplit=1)
+    if not words:
+        say("\n".join(map(question_text, chat.fleet.questions())) or "no question is open")
+    elif len(words) == 2 and words[0].isdecimal():
+        chat.fleet.answer(_number(words[0], "/answer"), words[1])
+    else:
+        chat.fleet.answer(None, argument)
+
+
+def _trace(chat: Attachment, argument: str) -> None:
+    from reyn.cli.trace import show_trace
+
+    show_trace(chat.root, argument or None)
+
+
+def _cost(chat: Attachment, argument: str) -> None:
+    from reyn.cli.cost import show_cost
+
+    show_cost(chat.root)
+
+
+def _rewind(chat: Attachment, argument: str) -> str | None:
+    from reyn.cli.rewind import show_report
+
+    target = (_number(argument, "`reyn events`"), "") if argument else _pick_turn(chat)
+    if target is None:
+        return None
+    seq, text = target
+    show_report(chat.fleet.rewind(seq, dry_run=True))
+    if not confirm("Rewind?"):
+        return None
+    chat.fleet.rewind(seq)
+    say(f"rewound to event {seq}; `reyn branches` shows the way back")
+    return text
+
+
+def _pick_turn(chat: Attachment) -> tuple[int, str] | None:
+    """The event before the chosen turn, and what was said in it."""
+    from reyn.cli.repl.display import preview
+    from reyn.history import History
+
+    turns = History(chat.root).turns()[-MAX_TURNS_OFFERED:]
+    if not turns:
+        raise UsageError("there is no turn to rewind yet")
+    cells = max(shutil.get_terminal_size().columns - 14, 20)
+    options: list[tuple[tuple[int, str] | None, str]] = [
+        (
+            (turn.seq_before, turn.text),
+            f"{preview(f'{turn.agent}> {turn.text}', cells)}\n"
+            f"        {preview(turn.reply or '(no reply yet)', cells)}",
+        )
+        for turn in reversed(turns)
+    ]
+    return choice("Rewind the project to just before:", options=[*options, (None, "Stay here")])
+
+
+def _quit(chat: Attachment, argument: str) -> None:
+    raise EOFError
+
+
+def _number(text: str, source: str) -> int:
+    try:
+        number: int = click.IntRange(1, 2**62).convert(text, None, None)
+    except click.BadParameter:
+        raise UsageError(f"{text[:40]!r} is not one of the numbers that {source} lists") from None
+    return number
+
+
+COMMANDS = {
+    "/help": Command(_help, "", "List the commands and keys."),
+    "/agents": Command(_agents, "", "List the agents and their sessions."),
+    "/attach": Command(_attach, "AGENT[/SESSION]", "Talk to another agent; this one keeps working."),
+    "/tasks": Command(_tasks, "", "List the work under way."),
+    "/cancel": Command(_cancel, "[TASK]", "End this agent's chains, or one task."),
+    "/answer": Command(_answer, "[ID] [TEXT]", "Answer a question, or list the open ones."),
+    "/trace": Command(_trace, "[CHAIN]", "Draw who asked whom."),
+    "/cost": Command(_cost, "", "Show spend."),
+    "/rewind": Command(_rewind, "[SEQ]", "Go back to before a turn, files included."),
+    "/quit": Command(_quit, "", "Leave; unfinished work is kept."),
+}

@@ -1,0 +1,165 @@
+"""`init` and `doctor`."""
+
+import asyncio
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal
+
+import click
+from msgspec import Struct
+
+from reyn.cli.common import PROJECT, json_option, project_root, say, say_json, shared_options
+from reyn.errors import FileError, ReynError
+from reyn.project.config import CONFIG_FILE, TEMPLATE, Config, load_config
+from reyn.project.endpoints import expand
+from reyn.project.location import find_project
+
+
+@click.command("init")
+@shared_options
+def init_command() -> None:
+    """Write a commented reyn.yaml in this folder. One that is there already is left as it is."""
+    file = find_project(click.get_current_context().meta.get(PROJECT, ".")) / CONFIG_FILE
+    if os.path.lexists(file):
+        return say(f"{file} is there already, and is left as it is")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(TEMPLATE, encoding="utf-8")
+    say(f"wrote {file}; `reyn doctor` checks the set-up, and `reyn chat` starts a chat")
+
+
+class Check(Struct):
+    name: str
+    status: Literal["ok", "warning", "error"]
+    detail: str
+
+
+@click.command("doctor")
+@click.option("--model", metavar="MODEL", help="Check this model in place of the project's.")
+@json_option
+@shared_options
+def doctor_command(model: str | None, as_json: bool) -> None:
+    """Check the settings, models, keys, sandbox, log, skills and MCP entries.
+
+    It changes nothing, downloads nothing, calls no model and starts no MCP server.
+    """
+    root = project_root()
+    config = load_config(root, model)
+    checks = [Check("config", "ok", str(root / CONFIG_FILE) if (root / CONFIG_FILE).exists() else "defaults")]
+    for name, examine in EXAMINATIONS.items():
+        try:
+            checks += examine(root, config)
+        except (ReynError, OSError) as error:
+            checks.append(Check(name, "error", str(error)))
+    failed = any(check.status == "error" for check in checks)
+    if as_json:
+        say_json({"ok": not failed, "checks": checks})
+    else:
+        for check in checks:
+            say(f"{check.status:<8} {check.name:<8} {check.detail}")
+    sys.exit(int(failed))
+
+
+def _models(root: Path, config: Config) -> Iterator[Check]:
+    from reyn.effects.models import Models
+    from reyn.history.reader import present
+
+    try:
+        named = [agent.profile.model for agent in present(root).agents.values() if agent.profile.model]
+    except ReynError:  # the checks of the log and the agents say why
+        named = []
+    specs = config.settings(named).models
+    distinct = {repr(config.endpoint(name)): specs[name] for name in (config.model, *config.classes, *named)}
+
+    async def problems() -> list[str | None]:
+        models = Models(config.endpoint, say)
+        try:
+            return await asyncio.gather(*map(models.check, distinct.values()))
+        finally:
+            await models.close()
+
+    for spec, problem in zip(distinct.values(), asyncio.run(problems()), strict=True):
+        detail = problem or f"{spec.model}, tool mode {spec.tool_mode}"
+        yield Check("model", "error" if problem else "ok", detail)
+
+
+def _keys(root: Path, config: Config) -> Iterator[Check]:
+    missing = sorted(name for name in config.named_secrets if not os.environ.get(name))
+    found = sorted(name for name in config.secret_variables if os.environ.get(name))
+    if missing:
+        yield Check("keys", "error", f"{CONFIG_FILE} names variables that are not set: {', '.join(missing)}")
+    else:
+        yield Check("keys", "ok", f"set: {', '.join(found) or 'none'}")
+
+
+def _sandbox(root: Path, config: Config) -> Iterator[Check]:
+    from reyn.effects.ops import sandbox_problem
+
+    if config.sandbox == "none":
+        yield Check("sandbox", "warning", "turned off: commands and unsafe Python run with all your rights")
+    elif problem := sandbox_problem():
+        yield Check("sandbox", "warning", f"commands and unsafe Python cannot run: {problem}")
+    else:
+        yield Check("sandbox", "ok", "bubblewrap works")
+
+
+def _log(root: Path, config: Config) -> Iterator[Check]:
+    from reyn.history.reader import reading
+
+    with reading(root) as log:
+        remarks = log.verify()
+        yield Check("log", "warning" if remarks else "ok", " ".join([f"{log.last} events.", *remarks]))
+
+
+def _agents(root: Path, config: Config) -> Iterator[Check]:
+    from reyn.history.reader import present
+
+    try:
+        view = present(root)
+    except FileError as error:
+        yield Check("agents", "error", str(error))
+    except ReynError:
+        yield Check("agents", "warning", "not checked, because the log cannot be read")
+    else:
+        yield Check("agents", "ok", f"{len(view.agents)} defined, {len(view.chains)} chains unfinished")
+
+
+def _skills(root: Path, config: Config) -> Iterator[Check]:
+    from reyn.project.skills import check_skill
+    from reyn.project.skills.lookup import skill_folders
+
+    reports = {name: check_skill(folder, root) for name, folder in skill_folders(root).items()}
+    yield Check("skills", "ok", f"{sum(not report.errors for report in reports.values())} usable")
+    for name, report in reports.items():
+        if report.errors:
+            yield Check("skills", "error", f"{name} is broken: {report.errors[0]}")
+
+
+def _mcp(root: Path, config: Config) -> Iterator[Check]:
+    if not config.mcp_servers:
+        yield Check("mcp", "ok", "no servers")
+    for name, server in config.mcp_servers.items():
+        try:
+            for text in (server.url or "", *server.args, *server.env.values(), *server.headers.values()):
+                expand(text)
+            command, path = expand(server.command or ""), expand(server.env.get("PATH", "")) or None
+        except ReynError as error:
+            yield Check("mcp", "error", f"{name}: {error}")
+            continue
+        if command and not shutil.which(root / command if os.sep in command else command, path=path):
+            yield Check("mcp", "error", f"{name}: there is no program {server.command}; install it")
+        else:
+            yield Check("mcp", "ok", f"{name}: {'its program is there' if command else 'has an address'}")
+
+
+EXAMINATIONS: dict[str, Callable[[Path, Config], Iterator[Check]]] = {
+    "model": _models,
+    "keys": _keys,
+    "sandbox": _sandbox,
+    "log": _log,
+    "agents": _agents,
+    "skills": _skills,
+    "mcp": _mcp,
+}
