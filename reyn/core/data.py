@@ -141,7 +141,9 @@ def put_path(data: Any, path: str, value: Any) -> Any:
     def put(node: Any, parts: list[str]) -> Any:
         if not parts:
             return value
-        node = node if isinstance(node, dict) else {}
+        if not isinstance(node, dict | None):
+            raise Refusal("missing_path", f"{path} goes through a value that is not an object")
+        node = node or {}
         return {**node, parts[0]: put(node.get(parts[0]), parts[1:])}
 
     return put(data, _parts(path))

@@ -2,6 +2,7 @@
 
 import posixpath
 import shlex
+from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -26,7 +27,20 @@ class Need(NamedTuple):
 
     permission: str
     scope: str
-    declared: bool = False  # a path that the skill declares, so one "once" covers the run
+    declared: bool = False  # a path or function that the skill declares, so one "once" covers the run
+
+    @property
+    def key(self) -> str:
+        return f"{self.permission} {self.scope}"
+
+
+def _host(url: str) -> str:
+    """Nobody is asked about an address that could not be fetched anyway."""
+    with suppress(ValueError):
+        parts = urlsplit(url.strip())
+        if parts.scheme in ("http", "https") and parts.hostname:
+            return parts.hostname
+    raise Refusal("bad_url", "give a whole URL that starts with http:// or https://")
 
 
 def summary(op: Op) -> str:
@@ -36,6 +50,35 @@ def summary(op: Op) -> str:
         "mcp": f"{op.server}.{op.tool} {dumps(op.args)}",
         "python": f"{op.module}.{op.function} ({op.mode})",
     }.get(op.kind) or (op.url or op.query or op.question or op.skill or op.path)
+
+
+def question(subject: str, op: Op, need: Need) -> str:
+    """Nothing is cut: a person must see all that they approve."""
+    who, scope = " ".join(subject.split(":")[:2]), need.scope
+    if op.kind in ("file", "lint"):
+        deed = {"glob": "list files in", "grep": "search", "": "lint"}.get(op.op, op.op) + f" {op.path}"
+    else:
+        deed = {
+            "exec": f"run `{summary(op)}`",
+            "python": f"run {op.module}.{op.function} as unsafe Python",
+            "web_fetch": f"fetch {op.url}",
+            "web_search": f"search the web for {dumps(op.query)}",
+            "mcp": f"call {summary(op)}",
+        }[op.kind]
+    span = {
+        "file.read": f"reading {'the whole project' if scope == '.' else scope}",
+        "file.write": f"changing {'the whole project' if scope == '.' else scope}",
+        "exec": f"any `{scope}` command",
+        "python.unsafe": "this function",
+        "web.fetch": f"any page on {scope}",
+        "web.search": "any search",
+        "mcp": f"any tool of {scope}",
+    }[need.permission]
+    if not need.declared:
+        return f'Allow {who} to {deed}? ("always" covers {span})'
+    if op.kind in ("exec", "python") and need.permission.startswith("file."):
+        return f'Allow {who} {span} from its programs? ("once" holds for this run, "always" for every run)'
+    return f'Allow {who} to {deed}? ("once" covers {span} in this run, "always" in every run)'
 
 
 class Gate:
@@ -51,9 +94,17 @@ class Gate:
     def path(self, given: str) -> str:
         """Not normalised: `link/..` means something else once the link is followed."""
         first, _, rest = given.partition("/")
-        return (
-            posixpath.join(self.workspace, rest) if first == "workspace" else posixpath.join(self.base, given)
-        )
+        return f"{self.workspace}/{rest}" if first == "workspace" else posixpath.join(self.base, given)
+
+    def check_name(self, op: Op) -> None:
+        """A protected name stays closed when it is a link, whose real path would not show it."""
+        self._check_protected(posixpath.normpath(self.path(op.path)), op.op in CHANGES)
+
+    def _check_protected(self, path: str, write: bool) -> None:
+        if protected(path, self.workspace, write=write):
+            raise Denied(
+                f"{clip(path, 200)} is protected: no op reaches .reyn/ or .env files, or writes reyn.yaml"
+            )
 
     def admit(self, op: Op) -> None:
         """The checks that need no path. Raises Refusal."""
@@ -106,26 +157,31 @@ class Gate:
             case "exec":
                 return Need("exec", op.argv[0])
             case "web_fetch":
-                try:
-                    return Need("web.fetch", urlsplit(op.url).hostname or "")
-                except ValueError:
-                    raise Refusal("invalid_arguments", "that is not a URL") from None
+                return Need("web.fetch", _host(op.url))
             case "web_search":
                 return Need("web.search", "any query")
             case "mcp":
                 return Need("mcp", op.server)
             case "python" if op.mode == "unsafe":
-                return Need("python.unsafe", f"{op.module}.{op.function}")
+                return Need("python.unsafe", f"{op.module}.{op.function}", declared=True)
         return None
+
+    def unopened(self, op: Op) -> list[Need]:
+        """The declared paths that a program would see, but for a person's approval."""
+        if op.kind not in ("exec", "python"):
+            return []
+        needs = []
+        for write in (False, True):
+            for rule in self._declared(write) if self._has_file_tools(write) else ():
+                with suppress(Denied):
+                    needs.append(self._file_need(rule.path, write, rule.recursive))
+        return [need for need in dict.fromkeys(needs) if need and self.verdict(need) == "ask"]
 
     def _file_need(self, path: str, write: bool, tree: bool) -> Need | None:
         permission = "file.write" if write else "file.read"
         if within(path, self.workspace):
             return None
-        if protected(path, self.workspace, write=write):
-            raise Denied(
-                f"{clip(path, 200)} is protected: no op reaches .reyn/ or .env files, or writes reyn.yaml"
-            )
+        self._check_protected(path, write)
         if self.base != "." and not within(path, self.base):
             raise Denied(f"{clip(path, 200)} is outside the base directory {self.base}")
         free_to_read = not write and within(path, self.base)
@@ -135,22 +191,24 @@ class Gate:
             return Need(permission, path)
         rule = covering((rule for rule in self._declared(write) if rule.recursive or not tree), path)
         if rule is None:
-            raise Denied(
-                f"{clip(path, 200)} is not declared under permissions: {permission} in the skill's skill.md"
-            )
+            how = f"{permission}, with scope: recursive," if tree else permission
+            raise Denied(f"{clip(path, 200)} is not declared as {how} under permissions in skill.md")
         return None if free_to_read else Need(permission, rule.path, declared=True)
 
     def _declared(self, write: bool) -> list[PathRule]:
         declared = self.caller.permissions
         rules = () if declared is None else declared.write if write else declared.read
-        return [PathRule(posixpath.normpath(posixpath.join(self.base, r.path)), r.recursive) for r in rules]
+        return [
+            PathRule(r.path if r.anchored else posixpath.normpath(self.path(r.path)), r.recursive)
+            for r in rules
+        ]
 
     def verdict(self, need: Need) -> str:
         """allow, ask or deny. A `deny` in the policy beats any approval."""
         policy = self.view.settings.permissions.get(need.permission, "ask")
         if policy != "ask":
             return policy
-        once = f"{need.permission} {need.scope}" in self.view.tasks[self.task.parent].allowed
+        once = need.key in self.view.tasks[self.task.parent].allowed
         return "allow" if once or need.scope in self._approved(need.permission) else "ask"
 
     def _approved(self, permission: str) -> list[str]:
@@ -165,9 +223,12 @@ class Gate:
         """What a subprocess may see: only what the file tools could reach without a question."""
         return Reach(self.base, self.workspace, self._open_rules(False), self._open_rules(True))
 
-    def _open_rules(self, write: bool) -> tuple[PathRule, ...]:
+    def _has_file_tools(self, write: bool) -> bool:
         tools = ("write_file", "edit_file", "delete_file") if write else ("read_file",)
-        if any(map(self.access.denies_tool, tools)):
+        return not any(map(self.access.denies_tool, tools))
+
+    def _open_rules(self, write: bool) -> tuple[PathRule, ...]:
+        if not self._has_file_tools(write):
             return ()
         rules = [PathRule(self.base, True), *self._declared(write)]
         if self.caller.permissions is None:

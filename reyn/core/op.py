@@ -10,7 +10,7 @@ from actors import Behaviour, Crashed, Effect, Finished, Interrupted, Table
 from reyn.core import events as ev
 from reyn.core import tasks
 from reyn.core.data import clip, storable
-from reyn.core.gate import Denied, Gate, summary
+from reyn.core.gate import Denied, Gate, question, summary
 from reyn.core.launch import launch
 from reyn.core.monitor import fail_own_task, task_at
 from reyn.core.ports import FileChange, Locate, Op, OpResult, Perform, PlanChange
@@ -55,8 +55,11 @@ def _advance(state: Operation, message: Any, ctx: Ctx, task: Task) -> Any:
     match message:
         case ev.OpRequested():
             yield ev.Received()
+            gate = Gate(ctx.view, task, state.caller)
             if state.op.kind != "locate":
-                Gate(ctx.view, task, state.caller).admit(state.op)
+                gate.admit(state.op)
+            if state.op.kind in ("file", "lint"):
+                gate.check_name(state.op)
             if state.op.kind in _WITH_PATH:
                 yield ev.OpPreparing("locate")
                 return None
@@ -84,6 +87,8 @@ def _advance(state: Operation, message: Any, ctx: Ctx, task: Task) -> Any:
         case Finished(result=FileChange() as change):
             yield _started(state, change)
             return None
+        case Finished(result=OpResult(error="protected") as result):  # by a link, which only the disk shows
+            raise Denied(result.message)
         case Finished(result=result) if state.stage != "locate" or result.error or state.op.kind == "locate":
             storable(result.value)
             return result
@@ -101,27 +106,25 @@ def _pass_gate(state: Operation, message: Any, ctx: Ctx, task: Task) -> Events:
     gate = Gate(ctx.view, task, state.caller)
     gate.admit(state.op)  # again, since an answer may have been long in coming
     need = gate.need(state.op)
-    verdict = gate.verdict(need) if need else "allow"
-    if need is None or verdict == "allow":
+    if need is None:
         return
     setting, what = f"permissions.{need.permission}", f"{state.op.kind} `{clip(summary(state.op), 200)}`"
+    answer = message if isinstance(message, ev.QuestionAnswered) else None
+    interactive, verdict = ctx.view.chains[task.chain_id].interactive, gate.verdict(need)
     if verdict == "deny":
         raise Denied(f"{what} is denied by {setting} in reyn.yaml")
-    if isinstance(message, ev.QuestionAnswered):
-        if message.text == "no":
-            raise Denied(f"the user did not allow {what}")
-        yield ev.PermissionGranted(need.permission, need.scope, task.parent if need.declared else 0)
-        return
-    if not ctx.view.chains[task.chain_id].interactive:
+    if answer and answer.text == "no":
+        raise Denied(f"the user did not allow {what}")
+    if verdict == "ask" and not interactive:
         raise Denied(f"{what} needs approval and nobody can be asked; set {setting} to allow in reyn.yaml")
-    # The whole command is shown: a person must see all that they approve.
-    who = " ".join(state.caller.subject.split(":")[:2])
-    span = f"{need.permission} of {need.scope}"
-    text = f"Allow {who} to use {state.op.kind}: {summary(state.op)}? "
-    text += f"(once: {span} in this run; always: in every run)" if need.declared else f"(always: any {span})"
-    key = f"{task.parent} {span}" if need.declared else ""
-    yield ev.QuestionAsked(task.id, "permission", text, ("once", "always", "no"), key, gate.approval(need))
-    raise Wait
+    # Paths come first: their "once" is kept by the run, whereas a command's lasts only for this step.
+    for wanted in [*(gate.unopened(state.op) if interactive else ()), *[need] * (verdict == "ask")]:
+        key = f"{task.parent if wanted.declared else task.id} {wanted.key}"
+        if answer is None or answer.key != key:
+            text, choices = question(state.caller.subject, state.op, wanted), ("once", "always", "no")
+            yield ev.QuestionAsked(task.id, "permission", text, choices, key, gate.approval(wanted))
+            raise Wait
+        yield ev.PermissionGranted(wanted.permission, wanted.scope, task.parent if wanted.declared else 0)
 
 
 def _start(state: Operation, ctx: Ctx, task: Task) -> Events:

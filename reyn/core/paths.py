@@ -15,12 +15,13 @@ def covering(rules: Iterable[PathRule], path: str) -> PathRule | None:
     return next((r for r in rules if path == r.path or (r.recursive and within(path, r.path))), None)
 
 
+def is_env(name: str) -> bool:
+    return f"{name.casefold()}.".startswith(".env.")
+
+
 def protected(path: str, workspace: str, *, write: bool = False) -> bool:
     """True for what no permission opens. Case is ignored because some file systems ignore it."""
     if within(path, workspace):
         return False
     parts = path.casefold().split("/")
-    return any(
-        part in (".reyn", ".env") or part.startswith(".env.") or (write and part == "reyn.yaml")
-        for part in parts
-    )
+    return any(part == ".reyn" or is_env(part) or (write and part == "reyn.yaml") for part in parts)

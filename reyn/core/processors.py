@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reyn.core.data import get_path, mismatch, put_path, storable
+from reyn.core.data import get_path, mismatch, storable
 from reyn.core.ports import Op, OpResult
 from reyn.core.skill import Artifact, Processor, Skill
 from reyn.core.tools import parse_op
@@ -25,8 +25,6 @@ def items(step: Processor, artifact: Artifact) -> list[Any]:
 def job(skill: Skill, step: Processor, artifact: Artifact, first: Artifact, item: Any) -> Op | OpResult:
     """The op for one item, or its result if it needs none."""
     data, inner = artifact.data, step.apply or step
-    if step.apply:
-        data = put_path(data, "item", item)
     try:
         match inner.type:
             case "python":
@@ -35,14 +33,15 @@ def job(skill: Skill, step: Processor, artifact: Artifact, first: Artifact, item
                     for r in skill.permissions.python
                     if (r.module, r.function) == (inner.module, inner.function)
                 )
-                given = {
-                    "type": artifact.type,
-                    "data": data,
-                    "input": {"type": first.type, "data": first.data},
-                }
+                # Each op is logged with its input, so an item must not bring the whole list along.
+                given = (
+                    {"data": {"item": item}}
+                    if step.apply
+                    else {"data": data, "input": {"type": first.type, "data": first.data}}
+                )
                 return Op(
                     "python",
-                    input=given,
+                    input={"type": artifact.type, **given},
                     timeout_seconds=rule.timeout_seconds,
                     module=rule.module,
                     function=rule.function,
@@ -51,12 +50,12 @@ def job(skill: Skill, step: Processor, artifact: Artifact, first: Artifact, item
             case "run_skill":
                 return Op("run_skill", skill=inner.skill, input=item)
             case "run_op":
+                if step.apply:
+                    data = (data if isinstance(data, dict) else {}) | {"item": item}
                 return parse_op(
                     inner.op | {name: get_path(data, path) for name, path in inner.args_from.items()}
                 )
-            case "validate":
-                return OpResult(item)
-        raise Refusal("processor_failed", "iterate cannot be nested; apply a skill that iterates")
+        return OpResult(item)
     except Refusal as refusal:
         return OpResult(error=refusal.code, message=refusal.message)
 

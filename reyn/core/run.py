@@ -9,8 +9,8 @@ from actors import Behaviour, Effect, Table, Timer
 from reyn.core import events as ev
 from reyn.core import phases, processors, talk, tasks
 from reyn.core.capabilities import access
-from reyn.core.data import dumps, mismatch, put_path
-from reyn.core.launch import accept, launch, request_op
+from reyn.core.data import dumps, mismatch, put_path, storable
+from reyn.core.launch import accept, entry_artifact, launch, request_op
 from reyn.core.limits import THIS_CHAIN, checkpoint
 from reyn.core.monitor import fail_own_task, task_at
 from reyn.core.ports import Completion, Op, OpResult
@@ -18,7 +18,7 @@ from reyn.core.router import op_report
 from reyn.core.skill import END, Artifact, Processor, Skill
 from reyn.core.talk import Talk
 from reyn.core.tools import tool_name
-from reyn.core.view import Ctx, Events, Refusal, Registry, Task, Wait
+from reyn.core.view import Ctx, Events, Refusal, Registry, Steps, Task, Wait
 
 _NO_SKILL = Skill("", "", "", "", "", {}, {}, {})
 _NO_ARTIFACT = Artifact("", None)
@@ -57,13 +57,15 @@ def _decide(state: Run, message: Any, ctx: Ctx) -> Events:
         return
     try:
         if type(message) in talk.REPORTS:
-            if completion := (yield from talk.hear(state.talk, message, ctx, task)):
+            if completion := (yield from _hear(state, message, ctx, task)):
                 yield from _judge(state, completion, ctx)
         elif isinstance(message, ev.SkillEnded):
             yield from _leave_embedded(state, message)
         elif type(message) is not ev.QuestionAnswered:
-            if type(message) is ev.SkillStarted and message.skill not in ctx.view.skills:
-                raise Refusal("unknown_skill", "it was removed before it could start")
+            if type(message) is ev.SkillStarted:
+                if message.skill not in ctx.view.skills:
+                    raise Refusal("unknown_skill", "it was removed before it could start")
+                entry_artifact(ctx.view.skills[message.skill], message.input)  # it may have been edited since
             yield ev.Received()
         while state.task in ctx.view.tasks:
             yield from _move(state, ctx, task)
@@ -71,6 +73,17 @@ def _decide(state: Run, message: Any, ctx: Ctx) -> Events:
         pass
     except Refusal as refusal:
         yield from tasks.abort(ctx, task, refusal.message, refusal.code)
+
+
+def _hear(state: Run, message: Any, ctx: Ctx, task: Task) -> Steps:
+    call = state.talk.call
+    try:
+        return (yield from talk.hear(state.talk, message, ctx, task))
+    except Refusal as refusal:
+        text = f"phase {state.node} got no answer from {call.spec.model if call else 'its model'}: {refusal}"
+        if refusal.code == "context_overflow":
+            text += " (shorten the input, or use a model with a larger context window)"
+        raise Refusal(refusal.code, text) from None
 
 
 def _limit(state: Run, ctx: Ctx, task: Task, name: str, base: int, needed: int, ask: bool = True) -> Events:
@@ -93,7 +106,10 @@ def _move(state: Run, ctx: Ctx, task: Task) -> Events:
         yield from _process(state, steps[state.steps_done], ctx, task)
     elif node == END:
         if problem := mismatch(skill.output_schema or skill.schemas[skill.final_output], state.artifact.data):
-            raise Refusal("invalid_artifact", f"the postprocessor's result does not fit: {problem}")
+            wanted = (
+                "its output_schema" if skill.output_schema else f"{skill.final_output} (no output_schema)"
+            )
+            raise Refusal("invalid_artifact", f"the postprocessor's result does not fit {wanted}: {problem}")
         yield ev.SkillCompleted(task.reply_to, *tasks.run_fields(ctx.view, task), state.artifact)
     elif not state.talk.messages:
         yield ev.PhasePrompted(
@@ -130,9 +146,10 @@ def _process(state: Run, step: Processor, ctx: Ctx, task: Task) -> Events:
     if state.pending:
         raise Wait
     into = "" if step.type == "validate" else step.into
-    yield ev.ProcessorCompleted(
-        step.type, into, processors.value(step, list(filter(None, state.results))) if into else None
-    )
+    value = processors.value(step, list(filter(None, state.results))) if into else None
+    if into:
+        storable(put_path(state.artifact.data, into, value))  # a refusal must come here, not from `evolve`
+    yield ev.ProcessorCompleted(step.type, into, value)
 
 
 def _ask_model(state: Run, ctx: Ctx, task: Task) -> Events:
@@ -140,9 +157,9 @@ def _ask_model(state: Run, ctx: Ctx, task: Task) -> Events:
     agent = view.agents[task.agent]
     model_class = phase.model_class if phase.model_class in view.settings.models else None
     spec = talk.model_for(view, model_class, agent.profile.model)
-    prompt = phases.prompt(
-        view, state.skill, phase, access(view, agent, task.grant), spec, state.can_roll_back()
-    )
+    allowed, interactive = access(view, agent, task.grant), view.chains[task.chain_id].interactive
+    ops = phases.offered_ops(view, state.skill, phase, allowed, interactive)
+    prompt = phases.prompt(view, state.skill, phase, allowed, ops, spec, state.can_roll_back())
     yield from talk.call(state.talk, ctx, task, spec, prompt, "phase")
 
 
@@ -218,7 +235,7 @@ def _received(state: Run, event: ev.Received, ctx: Ctx) -> None:
         state.skill, state.first = ctx.view.skills[mail.skill], mail.input
         _go(state, state.skill.entry, mail.input)
     else:
-        state.results[state.pending.pop(mail.task)] = mail.result
+        state.results[state.pending.pop(mail.task)] = phases.shown(mail) if state.decision else mail.result
 
 
 def _go(state: Run, node: str, artifact: Artifact, feedback: str = "") -> None:

@@ -19,6 +19,7 @@ class Artifact(Value, frozen=True):
 class PathRule(Value, frozen=True):
     path: str
     recursive: bool = False
+    anchored: bool = False  # `path` starts at the project, even where the base directory is narrower
 
 
 class PythonRule(Value, frozen=True):
@@ -40,8 +41,8 @@ class SkillPermissions(Value, frozen=True):
 class Processor(Value, frozen=True):
     """One step before a phase or after the last. Paths are dotted: `x` and `data.x` are the same.
 
-    Inside `iterate`, the step sees an artifact whose data is the outer data plus `item`; a `run_skill`
-    there gets the item itself as its input.
+    Inside `iterate`, Python gets `{"item": ...}` as its data, `run_skill` and `validate` get the item
+    itself, and `args_from` sees the outer data plus `item`.
     """
 
     type: Literal["python", "run_skill", "run_op", "validate", "iterate"]

@@ -133,15 +133,20 @@ def make_op(kind: str, op: str, args: dict[str, Any]) -> Op:
     return Op(kind, op, **fields)
 
 
-def parse_op(raw: Any) -> Op:
-    """One entry of `control_ir`, or the `op` of a processor step."""
+def split_op(raw: Any) -> tuple[str, str, dict[str, Any]]:
+    """A key of OPS, and the arguments."""
     args = dict(raw) if isinstance(raw, dict) else {}
     kind, op = args.pop("kind", None), args.pop("op", None) or ""
     if kind not in (*OP_KINDS, "shell"):
         raise Refusal("invalid_op", f"an op is an object whose kind is one of {', '.join(OP_KINDS)}")
     if not isinstance(op, str) or (kind, op) not in OPS:
         raise Refusal("invalid_op", f"only a file op has an op, which is one of {', '.join(FILE_TOOLS)}")
-    return make_op(kind, op, args)
+    return kind, op, args
+
+
+def parse_op(raw: Any) -> Op:
+    """One entry of `control_ir`, or the `op` of a processor step."""
+    return make_op(*split_op(raw))
 
 
 def tool_name(op: Op) -> str:

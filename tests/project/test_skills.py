@@ -98,13 +98,13 @@ def test_permissions_and_steps_mean_the_same_in_either_spelling(write):
 
 def test_the_other_steps_keep_their_fields(write):
     steps = (
-        "run_op: {op: {kind: exec, argv: [ls], timeout_seconds: 5}, args_from: {path: data.p}, into: x}\n"
+        "run_op: {op: {kind: exec, argv: [ls], timeout_seconds: 5}, args_from: {argv: data.p}, into: x}\n"
         "- validate: {schema: {required: [x]}}\n- {type: run_skill, skill: summarize, into: data}"
     )
     skill = write(step(steps)).skill
     op = {"kind": "exec", "argv": ["ls"], "timeout_seconds": 5}
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(skill), type=Skill).phases["a"].preprocessor == (
-        Processor("run_op", "x", op=op, args_from={"path": "data.p"}),
+        Processor("run_op", "x", op=op, args_from={"argv": "data.p"}),
         Processor("validate", schema={"required": ["x"]}),
         Processor("run_skill", "data", skill="summarize"),
     )

@@ -10,13 +10,13 @@ import os
 import posixpath
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import Protocol
 
-from reyn.core.paths import within
+from reyn.core.paths import is_env, within
 from reyn.core.ports import FileChange, Reach
 from reyn.effects.ops.errors import OpError
 
@@ -52,6 +52,20 @@ def shown(path: str, reach: Reach) -> str:
 
 def is_real(path: Path) -> bool:
     return os.path.realpath(path) == str(path) and not path.is_symlink()
+
+
+def env_targets(folders: Iterable[Path]) -> set[Path]:
+    """The files that the `.env` links in these folders lead to, which are as secret as the name."""
+    found = set()
+    for folder in folders:
+        with suppress(OSError):
+            found |= {os.path.realpath(folder / name) for name in os.listdir(folder) if is_env(name)}
+    return {Path(path) for path in found if os.path.isfile(path)}
+
+
+def above(root: Path, path: Path) -> set[Path]:
+    """The project's folder, and those inside it that lead to `path`."""
+    return {root, *(folder for folder in path.parents if folder.is_relative_to(root))}
 
 
 def is_utf8(text: str) -> bool:

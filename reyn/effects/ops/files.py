@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from reyn.core.paths import is_env
 from reyn.core.ports import FileChange, Op, OpResult, Perform
 from reyn.effects.ops import disk
 from reyn.effects.ops.disk import Blobs
@@ -21,6 +22,8 @@ def locate(root: Path, path: str) -> OpResult:
         raise OpError("bad_path", "The path holds a name that is not UTF-8. Rename the file.")
     if any(os.path.islink(part) for part in (real, *real.parents)):
         raise OpError("bad_path", "The path goes through a loop of links.")
+    if not is_env(real.name) and real in disk.env_targets(disk.above(root, real)):
+        raise OpError("protected", f"{real.name} is protected, because a .env file is a link to it.")
     return OpResult(disk.logged(root, real))
 
 

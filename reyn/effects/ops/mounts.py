@@ -33,6 +33,9 @@ class Mounts:
         if not self._shows(root):
             self.table[root] = "empty"  # it may lie in a system folder, such as /usr/src/app
         self._guard_protected()
+        for target in disk.env_targets({f for path in self._visible for f in disk.above(root, path)}):
+            if not self._is_secret(target):
+                self._guard(target, "closed")
         self._guard_configuration()
         self._pin_guarded()
         self.table[self._workspace] = "write"

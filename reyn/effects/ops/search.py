@@ -27,6 +27,7 @@ class _Walk:
         self._root, self._reach = Path(root), msgspec.convert(reach, Reach)
         self.top = disk.absolute(self._root, path)
         self.complete = True
+        self._secrets = disk.env_targets(disk.above(self._root, self.top))
 
     def shown(self, path: Path) -> str:
         return disk.shown(disk.logged(self._root, path), self._reach)
@@ -58,11 +59,13 @@ class _Walk:
             self.complete = False
             return []
         prefix = disk.logged(self._root, folder)
+        self._secrets |= disk.env_targets([folder])
         return [
             (folder / name, is_folder)
             for name, is_folder in sorted(found, reverse=True)
             if (hidden or not name.startswith("."))
             and not protected(f"{prefix}/{name}", self._reach.workspace)
+            and folder / name not in self._secrets
         ]
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from reyn.core.paths import within
 from reyn.core.skill import END, USER_MESSAGE, PathRule, Phase, Schema, Skill, SkillPermissions
 from reyn.project.config import CLASSES
 from reyn.project.skills import graph as graphs
@@ -153,14 +154,27 @@ class _Loader:
             self.source.error(document, ("name",), problem)
 
     def _permissions(self, document: Document, section: PermissionsSection) -> None:
-        def rules(entries: tuple[PathEntry, ...]) -> tuple[PathRule, ...]:
-            return tuple(PathRule(entry.path, entry.scope == "recursive") for entry in entries)
-
+        read, write = (
+            tuple(rule for entry in entries for rule in self._path_rules(document, entry))
+            for entries in (section.read, section.write)
+        )
         self.steps.declare(document, section.python)
         python = tuple(self.steps.rules.values())
-        self.permissions = SkillPermissions(
-            rules(section.read), rules(section.write), section.shell, section.mcp, python, section.web
-        )
+        self.permissions = SkillPermissions(read, write, section.shell, section.mcp, python, section.web)
+
+    def _path_rules(self, document: Document, entry: PathEntry) -> list[PathRule]:
+        """The gate sees a path inside the project as relative, and any other as absolute."""
+        root, recursive = self.library.root.resolve(), entry.scope == "recursive"
+        path = Path(os.path.normpath(root / entry.path))
+        if (real := os.path.realpath(path)) != str(path):
+            message = f"{entry.path} goes through a link, so it opens nothing; declare {real} instead"
+            self.source.note(document, ("permissions",), message)
+        if within(entry.path, "."):
+            return [PathRule(entry.path, recursive)]
+        if path.is_relative_to(root):
+            return [PathRule(path.relative_to(root).as_posix(), recursive, anchored=True)]
+        project = [PathRule(".", True, anchored=True)] if recursive and root.is_relative_to(path) else []
+        return [PathRule(path.as_posix(), recursive), *project]
 
     def _artifact(self, name: str, path: Path) -> None:
         source = self.source

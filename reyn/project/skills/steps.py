@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from reyn.core.skill import Processor, PythonRule
+from reyn.core.tools import OPS, checked, split_op
+from reyn.core.view import Refusal
 from reyn.errors import FileError
 from reyn.project.skills.fields import Mode, Module, PythonEntry, Timeout, op_kind
 from reyn.project.skills.schemas import read_schema
@@ -104,6 +106,11 @@ class Steps:
             return None
         if "type" not in node:
             at = (*at, kind)
+        if inner and kind == "iterate":
+            self.source.error(
+                document, at, "iterate cannot be nested; apply a run_skill whose skill iterates"
+            )
+            return None
         step = self.source.section(STEPS[kind], document, fields, at)
         if isinstance(step, PythonStep | RunSkillStep | IterateStep) and not (step.into or inner):
             self.source.error(document, at, f"this {kind} step needs `into`, the path that takes its result")
@@ -114,7 +121,9 @@ class Steps:
                 self._find_skill(document, (*at, "skill"), step.skill)
                 return Processor("run_skill", step.into, skill=step.skill)
             case RunOpStep():
-                if step.op["kind"] == "run_skill" and "skill" not in step.args_from:
+                if problem := _misfit(step.op, step.args_from):
+                    self.source.error(document, (*at, "op"), problem)
+                elif step.op["kind"] == "run_skill" and "skill" not in step.args_from:
                     self._find_skill(document, (*at, "op", "skill"), str(step.op.get("skill", "")))
                 return Processor("run_op", step.into, op=step.op, args_from=step.args_from)
             case ValidateStep():
@@ -163,6 +172,21 @@ class Steps:
             self.source.error(
                 document, (*at, "function"), f"{module}.py: {unknown('function', function, defined)}"
             )
+
+
+def _misfit(op: dict[str, Any], args_from: Collection[str]) -> str | None:
+    """What is wrong with an op, whatever the values that `args_from` will bring."""
+    if "op" in args_from or "kind" in args_from:
+        return "args_from cannot choose `kind` or `op`; write them in the op"
+    try:
+        kind, name, args = split_op(op)
+        schema = OPS[kind, name]
+        open_fields: dict[str, Any] = {field: {} for field in args_from if field in schema["properties"]}
+        relaxed = schema | {"properties": schema["properties"] | open_fields}
+        checked(kind, relaxed, args | dict.fromkeys(args_from, ""))
+    except Refusal as refusal:
+        return refusal.message
+    return None
 
 
 def _spelling(node: Any) -> tuple[str, Any]:
