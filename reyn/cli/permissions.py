@@ -1,0 +1,83 @@
+"""`reyn permissions`: the policy in reyn.yaml, and the "always" answers."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from reyn.cli.common import json_option, project_root, say, say_json, shared_options
+from reyn.errors import UsageError
+
+
+def _approvals(root: Path) -> list[dict[str, Any]]:
+    from reyn.history.reader import present
+
+    view = present(root, skills=True)
+    subjects = {agent.accounts[-1] for agent in view.agents.values()}
+    subjects |= {f"skill:{skill.name}:{skill.digest}" for skill in view.skills.values()}
+    rows = []
+    for approval in view.kept.approvals.entries if view.kept.approvals else ():
+        kind, _, rest = approval.subject.partition(":")
+        rows.append(
+            {
+                "kind": kind,
+                "name": rest.partition(":")[0],
+                "permission": approval.permission,
+                "scope": approval.scope,
+                "lapsed": approval.subject not in subjects,
+            }
+        )
+    return rows
+
+
+def _line(row: dict[str, Any]) -> str:
+    lapsed = f"  (lapsed: the {row['kind']} has changed or is gone)" if row["lapsed"] else ""
+    return f"  {row['kind']} {row['name']}: {row['permission']} {row['scope']}{lapsed}"
+
+
+@click.group("permissions", invoke_without_command=True)
+@json_option
+@shared_options
+def permissions_command(as_json: bool) -> None:
+    """Show the policy and the approvals."""
+    if click.get_current_context().invoked_subcommand:
+        return
+    from reyn.core.definitions import POLICIES
+    from reyn.project.config import load_config
+
+    root = project_root()
+    written, approvals = load_config(root).settings().permissions, _approvals(root)
+    policy = {name: written.get(name, "ask") for name in POLICIES}
+    if as_json:
+        return say_json({"policy": policy, "approvals": approvals})
+    say("Policy (permissions in reyn.yaml):")
+    for name, verdict in policy.items():
+        say(f"  {name:14} {verdict}")
+    say("Approvals (reyn permissions revoke NAME):" if approvals else "No approvals.")
+    for row in approvals:
+        say(_line(row))
+
+
+@permissions_command.command("revoke")
+@click.argument("name", default="")
+@click.option("--all", "everything", is_flag=True, help="Revoke every approval.")
+@json_option
+@shared_options
+def revoke_command(name: str, everything: bool, as_json: bool) -> None:
+    """Forget the "always" answers for the agent or skill NAME."""
+    from reyn import Fleet
+
+    if bool(name) == everything:
+        raise UsageError("give either the name of an agent or skill, or --all")
+    root = project_root()
+    approvals = _approvals(root)
+    revoked = [row for row in approvals if everything or row["name"] == name]
+    if name and not revoked:
+        holders = ", ".join(dict.fromkeys(row["name"] for row in approvals)) or "nobody"
+        raise UsageError(f"{name!r} has no approvals; they are held by {holders}")
+    if revoked:
+        with Fleet.open(root) as fleet:
+            fleet.revoke(name)
+    if as_json:
+        return say_json({"revoked": revoked})
+    say("\n".join(["Revoked:", *map(_line, revoked)]) if revoked else "No approvals.")

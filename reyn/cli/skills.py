@@ -1,0 +1,63 @@
+"""`reyn skills` and `reyn lint`. Both read files only, so they need no log and no model."""
+
+import click
+
+from reyn.cli.common import json_option, project_root, say, say_json, shared_options
+
+
+@click.command("skills")
+@json_option
+@shared_options
+def skills_command(as_json: bool) -> None:
+    """List the project's skills and the bundled ones. A broken one is shown with its first error."""
+    from reyn.core.data import clip
+    from reyn.project.skills.loader import Library
+    from reyn.project.skills.lookup import BUNDLED
+
+    library = Library(project_root())
+    rows, width = [], max(map(len, library.folders), default=0)
+    for name, folder in sorted(library.folders.items()):
+        report = library.check(folder)
+        skill = report.skill
+        if not as_json:
+            about = clip(skill.description, 200) if skill else f"broken: {report.errors[0]}"
+            say(f"{name:{width}}  {about}")
+        rows.append(
+            {
+                "name": name,
+                "path": str(folder),
+                "bundled": folder.parent == BUNDLED,
+                "description": skill and skill.description,
+                "input": skill and skill.phases[skill.entry].inputs,
+                "output": skill and skill.final_output,
+                "errors": report.errors,
+            }
+        )
+    if as_json:
+        say_json(rows)
+
+
+@click.command("lint")
+@click.argument("skills", metavar="[SKILL]...", nargs=-1)
+@json_option
+@shared_options
+def lint_command(skills: tuple[str, ...], as_json: bool) -> None:
+    """Check skills, by name or path, or else all of them. Exits 2 on an error; notes do not count."""
+    from reyn.errors import FileError
+    from reyn.project.skills import find_skill
+    from reyn.project.skills.loader import Library
+
+    root = project_root()
+    library = Library(root)
+    folders = {given: find_skill(given, root) for given in skills} or library.folders
+    reports = {name: library.check(folder) for name, folder in folders.items()}
+    if as_json:
+        say_json([{"skill": n, "ok": not r.errors, "findings": r.findings} for n, r in reports.items()])
+    else:
+        for name, report in reports.items():
+            for finding in report.findings:
+                say(str(finding))
+            count = len(report.errors)
+            say(f"{name}: {count} error{'s' * (count > 1)}" if count else f"{name}: ok")
+    if any(report.errors for report in reports.values()):
+        click.get_current_context().exit(FileError.exit_code)
