@@ -1,1 +1,17 @@
 """Reading the log: events, state, cost, replay, rewind, traces and exports."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from reyn.history._history import History
+
+__all__ = ["History"]
+
+
+def __getattr__(name: str) -> Any:
+    """Most commands need only `reader`."""
+    if name != "History":
+        raise AttributeError(f"module 'reyn.history' has no attribute {name!r}")
+    from reyn.history._history import History
+
+    return History

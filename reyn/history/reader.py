@@ -1,6 +1,6 @@
 """A project's log, opened to read. It takes no lock and writes nothing, so it works beside a running chat."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,9 +28,15 @@ def reading(root: Path) -> Iterator[Log]:
         yield log
 
 
+def check_seq(log: Log, seq: int) -> None:
+    if not 1 <= seq <= log.last:
+        known = f"it runs from 1 to {log.last}" if log.last else "it is empty"
+        raise UsageError(f"the log has no event {seq}; {known} (see `reyn events`)")
+
+
 def world_at(log: Log, at: int | None = None) -> World[Registry]:
-    if at is not None and not 1 <= at <= log.last:
-        raise UsageError(f"the log has no event {at}; its last is {log.last}")
+    if at is not None:
+        check_seq(log, at)
     return load(RULES, log, at)
 
 
@@ -43,24 +49,27 @@ def present(root: Path, *, skills: bool = False) -> Registry:
     return world.view
 
 
+def agents(view: Registry) -> dict[str, dict[str, Any]]:
+    return {
+        name: {"role": a.profile.role, "parent": a.parent and a.parent[0], "sessions": list(a.sessions)}
+        for name, a in view.agents.items()
+    }
+
+
+def topologies(view: Registry) -> dict[str, dict[str, Any]]:
+    return {
+        name: {"kind": t.kind, "members": list(t.members), "leader": t.leader, "profiles": dict(t.profiles)}
+        for name, t in view.topologies.items()
+    }
+
+
 def state(world: World[Registry]) -> dict[str, Any]:
     view = world.view
     return {
         "seq": world.seq,
         "digest": digest(world),
-        "agents": {
-            name: {"role": a.profile.role, "parent": a.parent and a.parent[0], "sessions": list(a.sessions)}
-            for name, a in view.agents.items()
-        },
-        "topologies": {
-            name: {
-                "kind": t.kind,
-                "members": list(t.members),
-                "leader": t.leader,
-                "profiles": dict(t.profiles),
-            }
-            for name, t in view.topologies.items()
-        },
+        "agents": agents(view),
+        "topologies": topologies(view),
         "pending_chains": [
             {
                 "chain_id": chain_id,
@@ -73,9 +82,11 @@ def state(world: World[Registry]) -> dict[str, Any]:
     }
 
 
-def events(log: Log) -> Iterator[dict[str, Any]]:
-    """The current branch, as JSON data."""
-    flattener = Flattener()
-    for step in read_steps(RULES, log):
+def events(
+    log: Log, spans: Sequence[range] | None = None, flattener: Flattener | None = None
+) -> Iterator[dict[str, Any]]:
+    """As JSON data; by default those of the current branch."""
+    flattener = flattener or Flattener()
+    for step in read_steps(RULES, log, spans):
         for _, record in flattener.records(step):
             yield to_builtins(record)

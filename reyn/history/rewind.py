@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, msgpack
 
-from actors import World, load, read_steps
+from actors import World, read_steps
 from eventstore import Log
 from reyn.core import events as ev
 from reyn.core import ledger
@@ -13,7 +13,7 @@ from reyn.core.organisation import MIRRORED, definitions
 from reyn.core.ports import FileChange
 from reyn.core.rules import RULES
 from reyn.core.view import AnyDefinition, Kept, Registry, Write
-from reyn.errors import UsageError
+from reyn.history.reader import world_at
 from reyn.history.spend import usage
 
 
@@ -31,7 +31,7 @@ class Plan(NamedTuple):
     report: RewindReport
 
 
-class _Trail:
+class Trail:
     """What one branch did outside the log, each with the number at which it took effect."""
 
     def __init__(self, log: Log, spans: Sequence[range]) -> None:
@@ -66,11 +66,8 @@ class _Trail:
 def plan_rewind(
     log: Log, present: Registry, seq: int, file_hash: Callable[[str], str | None], *, keep_files: bool = False
 ) -> Plan:
-    if not 1 <= seq <= log.last:
-        known = f"it runs from 1 to {log.last}" if log.last else "it is empty"
-        raise UsageError(f"the log has no event {seq}; {known} (see `reyn events`)")
-    world = load(RULES, log, seq)
-    old, new = _Trail(log, log.branch()), _Trail(log, log.branch(world.seq))
+    world = world_at(log, seq)
+    old, new = Trail(log, log.branch()), Trail(log, log.branch(world.seq))
     report = RewindReport(world.seq, not_undone=[what for at, what in old.irreversible if at not in new])
     kept = msgpack.decode(msgpack.encode(present.kept), type=Kept)
     kept.outbox = {number: output for number, output in kept.outbox.items() if number in new}
@@ -81,7 +78,7 @@ def plan_rewind(
 
 
 def _restores(
-    old: _Trail, new: _Trail, file_hash: Callable[[str], str | None], keep_files: bool, report: RewindReport
+    old: Trail, new: Trail, file_hash: Callable[[str], str | None], keep_files: bool, report: RewindReport
 ) -> tuple[FileChange, ...]:
     """Undo to where the branches part, then redo. A file stops at the first version that was not ours."""
     moves = [(c.path, c.after, c.before, made) for at, c, made in reversed(old.changes) if at not in new]
@@ -106,7 +103,7 @@ def _restores(
 
 
 def _plan_writes(
-    kept: Kept, present: Registry, target: Registry, old: _Trail, new: _Trail, seq: int, report: RewindReport
+    kept: Kept, present: Registry, target: Registry, old: Trail, new: Trail, seq: int, report: RewindReport
 ) -> None:
     now, then = ({d.key: d for d in definitions(view)} for view in (present, target))
     for key in sorted(now.keys() | then.keys()):

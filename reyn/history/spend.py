@@ -5,6 +5,7 @@ from msgspec import Struct
 from actors import read_steps
 from eventstore import Log
 from reyn.core import events as ev
+from reyn.core.dates import DAY_MS, date
 from reyn.core.rules import RULES
 from reyn.core.view import agent_at
 
@@ -40,3 +41,40 @@ def usage(log: Log) -> dict[int, Usage]:
                 elif not event.billed:
                     del calls[event.call]
     return calls
+
+
+class Spend(Struct):
+    calls: int = 0
+    tokens: int = 0
+    usd: float = 0.0
+    estimated_calls: int = 0
+    unpriced_calls: int = 0  # their tokens count, but `usd` lacks them
+
+    def add(self, tokens: int, usd: float | None, estimated: bool) -> None:
+        self.calls += 1
+        self.tokens += tokens
+        self.usd += usd or 0.0
+        self.estimated_calls += estimated
+        self.unpriced_calls += usd is None
+
+
+class Cost(Struct):
+    total: Spend
+    agents: dict[str, Spend] = {}
+    chains: dict[str, Spend] = {}
+    models: dict[str, Spend] = {}
+    days: dict[str, Spend] = {}  # in UTC
+
+
+def cost(log: Log) -> Cost:
+    found = Cost(Spend())
+    for call in usage(log).values():
+        for spend in (
+            found.total,
+            found.agents.setdefault(call.agent, Spend()),
+            found.chains.setdefault(call.chain_id, Spend()),
+            found.models.setdefault(call.model, Spend()),
+            found.days.setdefault(date(call.ts // DAY_MS), Spend()),
+        ):
+            spend.add(call.tokens, call.usd, call.estimated)
+    return found

@@ -1,0 +1,68 @@
+"""`reyn cost`."""
+
+from pathlib import Path
+
+import click
+
+from reyn.cli.common import json_option, project_root, say, say_json, shared_options
+from reyn.core.data import clip
+from reyn.history import History
+from reyn.history.chains import SHORT_ID
+from reyn.history.spend import Spend
+
+MAX_ROWS = 20
+
+
+def money(spend: Spend) -> str:
+    if spend.calls and spend.unpriced_calls == spend.calls:
+        return "no price"
+    digits = 6 if 0 < spend.usd < 0.001 else 4
+    return f"{'~' * bool(spend.estimated_calls)}${spend.usd:.{digits}f}{'+' * bool(spend.unpriced_calls)}"
+
+
+def tokens(spend: Spend) -> str:
+    return f"{'~' * bool(spend.estimated_calls)}{spend.tokens:,}"
+
+
+def show_cost(root: Path) -> None:
+    history = History(root)
+    cost = history.cost()
+    if not cost.total.calls:
+        return say("No model has been called yet.")
+    asked = {turn.chain_id: turn.text for turn in history.turns()}
+    chains = [
+        (f"{chain[:SHORT_ID]} {clip(asked.get(chain, '(on another branch)'), 32)}", spend)
+        for chain, spend in cost.chains.items()
+    ]
+    tables = {
+        "agent": sorted(cost.agents.items(), key=lambda row: -row[1].tokens),
+        "chain": chains[::-1],
+        "model": sorted(cost.models.items(), key=lambda row: -row[1].tokens),
+        "day (UTC)": sorted(cost.days.items(), reverse=True),
+    }
+    width = max(len(name) for rows in tables.values() for name, _ in rows[:MAX_ROWS])
+
+    def row(name: str, spend: Spend) -> None:
+        say(f"{name:{width}} {spend.calls:>7,} {tokens(spend):>12} {money(spend):>12}")
+
+    for title, rows in tables.items():
+        say(f"{title:{width}} {'calls':>7} {'tokens':>12} {'cost':>12}")
+        for name, spend in rows[:MAX_ROWS]:
+            row(name, spend)
+        say(f"… and {len(rows) - MAX_ROWS:,} more (see --json)\n" if len(rows) > MAX_ROWS else "")
+    row("total", cost.total)
+    if cost.total.estimated_calls:
+        say(f"~ {cost.total.estimated_calls} estimated: the provider sent no usage, or the result never came")
+    if cost.total.unpriced_calls:
+        say(f"+ {cost.total.unpriced_calls} with no price; set one for the model in reyn.yaml")
+
+
+@click.command("cost")
+@json_option
+@shared_options
+def cost_command(as_json: bool) -> None:
+    """Show spend by agent, chain, model and day. Rewound calls still count."""
+    if as_json:
+        say_json(History(project_root()).cost())
+    else:
+        show_cost(project_root())

@@ -1,0 +1,76 @@
+"""`reyn replay` and `reyn export`."""
+
+from pathlib import Path
+
+import click
+
+from reyn.cli.common import json_option, note, project_root, safe, say, say_json, shared_options
+from reyn.core.data import clip
+from reyn.history import History
+from reyn.history.chains import SHORT_ID
+from reyn.history.replay import Replay
+
+MAX_LISTED_CHAINS = 20
+
+
+def show_diff(text: str) -> None:
+    for line in safe(text).split("\n"):
+        click.secho(line, fg={"-": "red", "+": "green"}.get(line[:1]))
+
+
+def show_replay(root: Path) -> bool:
+    """True if the current branch replays identically."""
+    return _show(History(root).replay())
+
+
+def _show(result: Replay) -> bool:
+    for line in result.conversation:
+        kind = f" ({line.kind})" if line.kind in ("interim", "error") else ""
+        say(f"{line.seq:>5} {line.sender} → {line.recipient}{kind}: {line.text}".replace("\n", "\n      "))
+    if result.reworded:
+        say("Another release worded these prompts, so the decisions were checked and the wording was not.")
+    if result.first_difference:
+        show_diff(str(result.first_difference))
+    else:
+        click.secho(f"identical: {result.events:,} events re-executed, with no model call", fg="green")
+    return result.identical
+
+
+@click.command("replay")
+@click.argument("file", required=False, type=click.Path(path_type=Path))
+@click.option("--chain", metavar="ID", help="Check only this chain; a unique prefix will do.")
+@click.option("--until", type=int, metavar="SEQ", help="Stop after this event's step.")
+@click.option("--current", is_flag=True, help="Use today's profiles, skills and settings.")
+@json_option
+@shared_options
+def replay_command(
+    file: Path | None, chain: str | None, until: int | None, current: bool, as_json: bool
+) -> None:
+    """Re-execute the log, or an exported FILE, offline. Exits 1 at the first difference."""
+    result = History(project_root()).replay(file, chain=chain, until=until, current=current)
+    if as_json:
+        say_json({name: getattr(result, name) for name in ("identical", "events", "first_difference")})
+        if result.reworded:
+            note("Another release worded these prompts, so only the decisions were checked.")
+    else:
+        _show(result)
+    click.get_current_context().exit(0 if result.identical else 1)
+
+
+@click.command("export")
+@click.option("--chain", metavar="ID", help="By default the last; a unique prefix will do.")
+@click.option("-o", "--output", default="run.reyn", show_default=True, type=click.Path(dir_okay=False))
+@json_option
+@shared_options
+def export_command(chain: str | None, output: str, as_json: bool) -> None:
+    """Write the branch up to a chain's end to one self-contained file."""
+    done = History(project_root()).export(output, chain)
+    if as_json:
+        return say_json(done)
+    say(f"wrote {done.path}: chain {done.chain_id[:SHORT_ID]}, {done.events:,} events, {done.bytes:,} bytes")
+    if done.other_chains:
+        say(f"Other chains inside it ({len(done.other_chains):,}):")
+    for turn in done.other_chains[:MAX_LISTED_CHAINS]:
+        say(f"  {turn.chain_id[:SHORT_ID]} {turn.agent}: {clip(turn.text, 70)}")
+    if len(done.other_chains) > MAX_LISTED_CHAINS:
+        say(f"  … and {len(done.other_chains) - MAX_LISTED_CHAINS:,} more (see --json)")

@@ -1,0 +1,172 @@
+"""`reyn rewind`, `branches`, `diff` and `rerun`."""
+
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from reyn.cli.common import json_option, note, project_root, say, say_json, shared_options
+from reyn.cli.cost import money, tokens
+from reyn.cli.replay import show_diff
+from reyn.cli.trace import duration, tree
+from reyn.core.data import clip
+from reyn.errors import ReynError, UsageError
+from reyn.history import History
+from reyn.history.branches import Branch
+from reyn.history.chains import SHORT_ID, Turn
+from reyn.history.reader import reading, world_at
+from reyn.history.rerun import Again
+from reyn.history.rewind import RewindReport, plan_rewind
+
+if TYPE_CHECKING:
+    from reyn import Message
+
+MAX_TURNS_SHOWN = 6
+
+
+def _report_lines(report: RewindReport, done: bool) -> list[str]:
+    return [
+        f"{'Rewound' if done else 'Would rewind'} to event {report.target}.",
+        *(f"  {'put back' if done else 'to put back'}: {path}" for path in report.restored),
+        *(f"  {'reverted' if done else 'to revert'}: {key.replace('//', '/')}" for key in report.definitions),
+        *(f"  left alone, since someone else changed it: {path}" for path in report.left_alone),
+        *(f"  cannot be undone: {what}" for what in report.not_undone),
+    ]
+
+
+def show_report(report: RewindReport, *, done: bool = True) -> None:
+    say("\n".join(_report_lines(report, done)))
+
+
+def confirm(question: str) -> None:
+    try:
+        agreed = click.confirm(question, err=True)
+    except click.Abort:
+        raise UsageError("nothing was changed, since there was no answer; pass --yes to go ahead") from None
+    if not agreed:
+        raise ReynError("nothing was changed")
+
+
+def _plan(root: Path, seq: int, keep_files: bool) -> RewindReport:
+    """Unlike the fleet's dry run, this takes no lock and logs nothing."""
+    from reyn.effects.ops import file_hash
+
+    with reading(root) as log:
+        return plan_rewind(
+            log, world_at(log).view, seq, partial(file_hash, root), keep_files=keep_files
+        ).report
+
+
+@click.command("rewind")
+@click.argument("seq", type=int)
+@click.option("--dry-run", is_flag=True, help="Only show what would change.")
+@click.option("--keep-files", is_flag=True, help="Leave the project's own files as they are.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+@json_option
+@shared_options
+def rewind_command(seq: int, dry_run: bool, keep_files: bool, yes: bool, as_json: bool) -> None:
+    """Move the project, files included, to how it stood at event SEQ. What came after stays as a branch."""
+    root = project_root()
+    report = _plan(root, seq, keep_files)
+    if not dry_run:
+        from reyn import Fleet
+
+        if not yes:
+            note("\n".join(_report_lines(report, done=False)))
+            confirm("Rewind?")
+        with Fleet.open(root) as fleet:
+            report = fleet.rewind(seq, keep_files=keep_files)
+    if as_json:
+        say_json(report)
+    else:
+        show_report(report, done=not dry_run)
+
+
+def _turn(turn: Turn) -> str:
+    reply = "(no reply yet)" if turn.reply is None else clip(turn.reply, 40)
+    return f"{turn.chain_id[:SHORT_ID]} {turn.agent}: {clip(turn.text, 40)} → {reply}"
+
+
+@click.command("branches")
+@json_option
+@shared_options
+def branches_command(as_json: bool) -> None:
+    """Draw the tree of branches. `reyn rewind` with a branch's last event switches to it."""
+    found = History(project_root()).branches()
+    if as_json:
+        return say_json(found)
+    if not found:
+        return say("The log is empty.")
+    following: dict[int, list[Branch]] = defaultdict(list)
+    for branch in found:
+        following[branch.parent].append(branch)
+    for lead, indent, branch in tree(found[0], lambda branch: following[branch.last]):
+        say(f"{lead}events {branch.first} to {branch.last}{' (current)' if branch is found[-1] else ''}")
+        if len(branch.turns) > MAX_TURNS_SHOWN:
+            say(f"{indent}… {len(branch.turns) - MAX_TURNS_SHOWN:,} earlier")
+        for turn in branch.turns[-MAX_TURNS_SHOWN:]:
+            say(f"{indent}{_turn(turn)}{'' if turn.reply is None else f' (ends at {turn.seq_end})'}")
+
+
+@click.command("diff")
+@click.argument("a", type=int)
+@click.argument("b", type=int)
+@json_option
+@shared_options
+def diff_command(a: int, b: int, as_json: bool) -> None:
+    """Compare the turns, definitions and files at two events, on any branches."""
+    found = History(project_root()).diff(a, b)
+    if as_json:
+        return say_json(found)
+    if not (found.only_a or found.only_b or found.definitions or found.files):
+        say(f"Turns, definitions and files are the same at {found.a} and {found.b}.")
+    for sign, turns in (("-", found.only_a), ("+", found.only_b)):
+        for turn in turns:
+            show_diff(f"{sign} {_turn(turn)}")
+    for kind, changes in (("", found.definitions), ("file ", found.files)):
+        for change in changes:
+            say(f"{change.change}: {kind}{change.name.replace('//', '/')}")
+            if change.diff and (kind or change.change == "changed"):
+                show_diff(change.diff)
+
+
+@click.command("rerun")
+@click.argument("chain")
+@click.option("--model", metavar="M", help="A class from reyn.yaml, or any litellm name.")
+@json_option
+@shared_options
+def rerun_command(chain: str, model: str | None, as_json: bool) -> None:
+    """Rewind to just before CHAIN, send its message again, and show both answers."""
+    from reyn import Fleet
+    from reyn.cli.follow import follow
+
+    root = project_root()
+    again = Again(root, chain)
+    with Fleet.open(root, model=model) as fleet:
+        report = fleet.rewind(again.seq)
+        note("\n".join(_report_lines(report, done=True)))
+        chain_id = again.send(fleet)
+        reply = follow(fleet, chain_id, show=_progress, interactive=not as_json)
+    result = again.result(report, chain_id)
+    if as_json:
+        say_json(result)
+    else:
+        for title, tried in (("before", result.before), ("now", result.after)):
+            facts = (
+                *tried.models,
+                duration(tried.seconds),
+                f"{tokens(tried.spend)} tokens",
+                money(tried.spend),
+            )
+            say(
+                f"{title} ({tried.chain_id[:SHORT_ID]}, {', '.join(facts)}):\n{tried.reply or '(no reply)'}\n"
+            )
+        note(f"To go back to the earlier answer: reyn rewind {result.before.seq_end}")
+    click.get_current_context().exit(int(reply.failed))
+
+
+def _progress(message: "Message") -> None:
+    if not message.final:
+        note(f"{message.agent}: {message.text}")

@@ -1,0 +1,104 @@
+"""`reyn trace`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import click
+
+from actors import read_steps
+from reyn.cli.common import json_option, note, project_root, safe, say, say_json, shared_options
+from reyn.cli.cost import money, tokens
+from reyn.core.data import clip
+from reyn.core.rules import RULES
+from reyn.errors import UsageError
+from reyn.history import History
+from reyn.history.chains import locate
+from reyn.history.reader import reading
+from reyn.history.trace import Span, trace
+
+T = TypeVar("T")
+MAX_INDENT = 120
+
+
+def tree(root: T, children: Callable[[T], Sequence[T]]) -> Iterator[tuple[str, str, T]]:
+    """Each node, with what to draw before its first line and before any further ones."""
+    pending = [("", "", root)]
+    while pending:
+        lead, indent, node = pending.pop()
+        below = children(node)
+        yield lead, indent + ("│  " if below else "   "), node
+        indent = indent[:MAX_INDENT]
+        pending += [(indent + "└─ ", indent + "   ", child) for child in below[-1:]]
+        pending += [(indent + "├─ ", indent + "│  ", child) for child in reversed(below[:-1])]
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+def show_trace(root: Path, chain: str | None = None) -> None:
+    _draw(History(root).trace(chain))
+
+
+def _draw(top: Span) -> None:
+    say(f"chain {top.chain_id}, events {top.id} to {max(span.end_seq for span in top.walk())}")
+    for lead, indent, span in tree(top, lambda span: span.children):
+        facts = [duration((span.end_ms - span.start_ms) / 1000)] if span.end_seq != span.id else []
+        if span.spend.calls:
+            facts += [f"{tokens(span.spend)} tokens"]
+        if span.spend.usd:
+            facts.append(money(span.spend))
+        if span.status in ("open", "cancelled"):
+            facts.append(span.status.replace("open", "unfinished"))
+        name, text = _title(span)
+        colour = "red" if span.status == "error" else "cyan" if span.kind in ("agent", "session") else None
+        parts = (
+            click.style(safe(name), fg=colour, bold=span.kind == "agent"),
+            safe(clip(text, 160 if span.kind == "refusal" else 70)),
+            click.style(f"({', '.join(facts)})", dim=True) if facts else "",
+        )
+        click.echo(lead + " ".join(filter(None, parts)))
+        if span.result and (span.status == "error" or span.kind in ("agent", "session", "skill", "question")):
+            say(f"{indent}{'failed:' if span.status == 'error' else '→'} {clip(span.result, 100)}")
+
+
+def _title(span: Span) -> tuple[str, str]:
+    if span.kind == "agent":
+        return f"{span.name}:", span.text
+    if span.kind == "model":
+        return "model", f"{span.name.rpartition('/')[2]}: {span.text}"
+    if span.kind == "op":
+        return span.name, span.text
+    return f"{span.kind.replace('refusal', 'refused')} {span.name}{':' * bool(span.text)}", span.text
+
+
+@click.command("trace")
+@click.argument("chain", required=False)
+@click.option("--all", "every", is_flag=True, help="Every chain of the current branch.")
+@click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Write one offline page.")
+@click.option("--otlp", metavar="URL", help="Send OpenTelemetry spans to this OTLP/HTTP endpoint.")
+@json_option
+@shared_options
+def trace_command(chain: str | None, every: bool, html: Path | None, otlp: str | None, as_json: bool) -> None:
+    """Draw who asked whom in CHAIN, by default the last. A unique prefix of its id will do."""
+    if every and chain:
+        raise UsageError("give a chain or --all, not both")
+    with reading(project_root()) as log:
+        turn, spans = locate(log, chain)
+        chain_id, spans = (None, log.branch()) if every else (turn.chain_id, spans)
+        roots = trace(read_steps(RULES, log, spans), chain_id)
+        if html:
+            from reyn.history.page import page
+
+            html.write_text(page(read_steps(RULES, log, spans), roots), encoding="utf-8")
+            note(f"wrote {html}")
+    if otlp:
+        from reyn.history.otlp import send
+
+        note(f"sent {send(roots, otlp)} spans")
+    for top in roots:
+        if as_json:
+            say_json(top)
+        elif not (html or otlp):
+            _draw(top)

@@ -1,0 +1,168 @@
+"""The public face of this package."""
+
+import time
+from collections.abc import Iterator
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_args
+
+from actors import read_steps
+from reyn.core.data import clip
+from reyn.core.definitions import Note
+from reyn.core.rules import RULES
+from reyn.core.skill import OP_KINDS, Skill
+from reyn.errors import UsageError
+from reyn.history import chains, portable, reader
+from reyn.history.branches import Branch, Diff, branches, diff
+from reyn.history.reader import reading
+from reyn.history.replay import Replay, replay
+from reyn.history.spend import Cost, cost
+from reyn.history.trace import Span, trace
+from reyn.history.verify import Verified, verify
+from reyn.project.config import load_config
+from reyn.project.flat import Flattener
+
+POLL_SECONDS = 0.1
+
+
+class History:
+    """A project's past. It takes no lock and changes nothing, so it works beside a running fleet.
+
+    Each call reads the log afresh. A chain may be named by any unique prefix of its id, on any branch.
+    """
+
+    def __init__(self, root: str | Path) -> None:
+        self.root = Path(root)
+
+    def state(self, at: int | None = None) -> dict[str, Any]:
+        with reading(self.root) as log:
+            return reader.state(reader.world_at(log, at))
+
+    def events(
+        self,
+        chain: str | None = None,
+        agent: str | None = None,
+        type: str | None = None,
+        *,
+        follow: bool = False,
+    ) -> Iterator[dict[str, Any]]:
+        """Those of the current branch. With `follow` it never ends, and yields new ones as they come."""
+        type = type and _known_type(type)
+        agent = agent and agent.strip().lower()
+        with reading(self.root) as log:
+            chain_id, spans = None, log.branch()
+            if chain is not None:
+                turn, spans = chains.locate(log, chain)
+                chain_id = turn.chain_id
+            wanted = [(k, v) for k, v in (("chain_id", chain_id), ("agent", agent), ("type", type)) if v]
+            flattener = Flattener()
+            while True:
+                seen = log.last
+                for event in reader.events(log, spans, flattener):
+                    if all(event[key] == value for key, value in wanted):
+                        yield event
+                if not follow:
+                    return
+                time.sleep(POLL_SECONDS)
+                log.refresh()
+                spans = [range(seen + 1, log.last + 1)]
+
+    def agents(self) -> dict[str, dict[str, Any]]:
+        """Like the next three, this includes edits to files that the log has yet to take in."""
+        return reader.agents(reader.present(self.root))
+
+    def topologies(self) -> dict[str, dict[str, Any]]:
+        return reader.topologies(reader.present(self.root))
+
+    def skills(self) -> list[Skill]:
+        return [skill for skill in reader.present(self.root, skills=True).skills.values() if skill.listed]
+
+    def notes(self) -> list[Note]:
+        return [note for layer in reader.present(self.root).notes.values() for note in layer.values()]
+
+    def turns(self, at: int | None = None) -> list[chains.Turn]:
+        """The chains of the current branch, or of the one that leads to event `at`, oldest first."""
+        with reading(self.root) as log:
+            if at is not None:
+                reader.check_seq(log, at)
+            return chains.turns(read_steps(RULES, log, log.branch(at)))
+
+    def replay(
+        self,
+        file: str | Path | None = None,
+        *,
+        chain: str | None = None,
+        until: int | None = None,
+        current: bool = False,
+    ) -> Replay:
+        """Re-execute the current branch or an exported `file`; with `current`, under today's definitions."""
+        today = self.root if current else None
+        if file is not None:
+            run = portable.read(Path(file))
+            if until is not None and not 1 <= until <= run.steps[-1].last:
+                raise UsageError(f"{file} has no event {until}; its last is {run.steps[-1].last}")
+            # The other chains in a file may have run under definitions that were out of date even then.
+            chain_id = run.chain_id if current else None
+            if chain is not None:
+                inside = chains.turns(run.steps)
+                if (named := chains.match(inside, chain)) is None:
+                    raise chains.unknown_chain(inside, chain)
+                chain_id = named.chain_id
+            return replay(run.steps, chain_id, until, today)
+        with reading(self.root) as log:
+            if not log.last:
+                raise UsageError("there is no log here to replay; name an exported file, or use --project")
+            chain_id, spans = None, log.branch()
+            if until is not None:
+                reader.check_seq(log, until)
+                spans = spans if any(until in span for span in spans) else log.branch(until)
+            if chain is not None:
+                turn, spans = chains.locate(log, chain)
+                chain_id = turn.chain_id
+            return replay(read_steps(RULES, log, spans), chain_id, until, today)
+
+    def export(self, path: str | Path, chain: str | None = None) -> portable.Export:
+        """Write the branch up to the end of a chain, by default the last."""
+        secrets = load_config(self.root).secret_variables
+        with reading(self.root) as log:
+            turn, spans = chains.locate(log, chain)
+            return portable.write(Path(path), turn.chain_id, read_steps(RULES, log, spans), secrets)
+
+    def trace(self, chain: str | None = None) -> Span:
+        """The root of a chain's tree, by default the last chain's."""
+        with reading(self.root) as log:
+            turn, spans = chains.locate(log, chain)
+            return trace(read_steps(RULES, log, spans), turn.chain_id)[0]
+
+    def branches(self) -> list[Branch]:
+        with reading(self.root) as log:
+            return branches(log)
+
+    def diff(self, a: int, b: int) -> Diff:
+        with reading(self.root) as log:
+            return diff(log, a, b)
+
+    def cost(self) -> Cost:
+        """Over all branches, since a rewind refunds nothing."""
+        with reading(self.root) as log:
+            return cost(log)
+
+    def verify(self) -> Verified:
+        """Raises StoreError at the first damage."""
+        with reading(self.root) as log:
+            return verify(log)
+
+
+def _known_type(given: str) -> str:
+    name = given.strip().lower()
+    tags = {str(kind.__struct_config__.tag) for kind in get_args(RULES.event_type)} - {
+        "op_started",
+        "op_completed",
+    }
+    tags |= {
+        f"{kind}_{stage}" for kind in (*OP_KINDS, "python", "locate") for stage in ("started", "completed")
+    }
+    if name not in tags:
+        near = ", ".join(get_close_matches(name, tags, 3, 0))
+        raise UsageError(f"there is no event type {clip(given, 60)!r}; the nearest are {near}")
+    return name

@@ -1,0 +1,97 @@
+"""The tree that rewinds have made of the log, and what differs between two points of it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from actors import read_steps
+from eventstore import Log
+from reyn.core.organisation import definitions
+from reyn.core.rules import RULES
+from reyn.history.chains import Turn, turns
+from reyn.history.changes import as_lines, unified
+from reyn.history.reader import world_at
+from reyn.history.rewind import Trail
+
+
+class Branch(Struct):
+    """The events from `first` to `last`, which follow event `parent` with no fork among them."""
+
+    first: int
+    last: int
+    parent: int
+    current: bool  # it leads to the present
+    turns: list[Turn] = []  # those that start in it, as they stand at its end
+
+
+class Change(Struct):
+    name: str
+    change: Literal["added", "removed", "changed"]
+    diff: str
+
+
+class Diff(Struct):
+    a: int
+    b: int
+    only_a: list[Turn]  # turns that the other point lacks, or has with another outcome
+    only_b: list[Turn]
+    definitions: list[Change]
+    files: list[Change]
+
+
+def branches(log: Log) -> list[Branch]:
+    jumps = {frame.first: frame.parent for frame in log.frames() if frame.parent != frame.first - 1}
+    starts = sorted({1, *jumps, *(parent + 1 for parent in jumps.values())}) if log.last else []
+    found = {
+        end - 1: Branch(first, end - 1, jumps.get(first, first - 1), False)
+        for first, end in zip(starts, [*starts[1:], log.last + 1], strict=False)
+    }
+    leading = found.get(log.last)
+    while leading:
+        leading.current, leading = True, found.get(leading.parent)
+    for branch in found.values():
+        branch.turns = turns(read_steps(RULES, log, [range(branch.first, branch.last + 1)]), branch.parent)
+    return list(found.values())
+
+
+def diff(log: Log, a: int, b: int) -> Diff:
+    worlds = world_at(log, a), world_at(log, b)
+    a, b = (world.seq for world in worlds)
+    paths = log.branch(a), log.branch(b)
+    turns_a, turns_b = ({(t.chain_id, t.reply): t for t in turns(read_steps(RULES, log, p))} for p in paths)
+    old, new = ({d.key.rstrip("/"): d for d in definitions(world.view)} for world in worlds)
+    changed = [
+        _change(key, as_lines(old.get(key)) or None, as_lines(new.get(key)) or None, a, b)
+        for key in sorted(old.keys() | new.keys())
+        if old.get(key) != new.get(key)
+    ]
+    return Diff(
+        a,
+        b,
+        [turn for key, turn in turns_a.items() if key not in turns_b],
+        [turn for key, turn in turns_b.items() if key not in turns_a],
+        changed,
+        _files(log, Trail(log, paths[0]), Trail(log, paths[1]), a, b),
+    )
+
+
+def _files(log: Log, old: Trail, new: Trail, a: int, b: int) -> list[Change]:
+    """A file that only one side changed is, on the other, as that side found it."""
+    moves = [(c.path, c.after, c.before) for at, c, made in reversed(old.changes) if made and at not in new]
+    moves += [(c.path, c.before, c.after) for at, c, made in new.changes if made and at not in old]
+    at_a = {path: source for path, source, _ in reversed(moves)}
+    at_b = {path: result for path, _, result in moves}
+
+    def lines(blob: str | None) -> list[str] | None:
+        return None if blob is None else log.get_blob(blob).decode(errors="replace").splitlines()
+
+    return [
+        _change(path, lines(at_a[path]), lines(at_b[path]), a, b)
+        for path in sorted(at_a)
+        if at_a[path] != at_b[path]
+    ]
+
+
+def _change(name: str, old: list[str] | None, new: list[str] | None, a: int, b: int) -> Change:
+    text = unified(old or [], new or [], f"at {a}", f"at {b}")
+    return Change(name, "added" if old is None else "removed" if new is None else "changed", text)

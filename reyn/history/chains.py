@@ -1,0 +1,95 @@
+"""The chains of a branch as a person knows them: what was asked, and what came of it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from actors import Step, read_steps
+from eventstore import Log
+from reyn.core import events as ev
+from reyn.core.data import clip, dumps
+from reyn.core.rules import RULES
+from reyn.core.tasks import run_report
+from reyn.core.view import label
+from reyn.errors import UsageError
+
+AnyStep = Step[Any, Any]
+SHORT_ID = 8  # characters of a chain's id that are shown to people
+
+
+class Turn(Struct):
+    """Rewinding to `seq_before` undoes it, and rewinding to `seq_end` keeps all of it."""
+
+    seq_before: int
+    seq_end: int
+    chain_id: str
+    agent: str  # or `agent/session`
+    text: str
+    reply: str | None = None  # None until there is an outcome
+
+
+def turns(steps: Iterable[AnyStep], before: int = 0) -> list[Turn]:
+    """`before` is the event that the first step follows."""
+    found: dict[str, Turn] = {}
+    first_tasks: set[int] = set()
+    for step in steps:
+        for seq, topic, event in step.walk():
+            kind = type(event)
+            if kind is ev.UserMessage:
+                found[topic] = Turn(before, seq, topic, label(event.to), event.text)
+            elif kind is ev.SkillStarted and not event.parent:
+                first_tasks.add(seq)
+                found[topic] = Turn(before, seq, topic, event.agent, run_text(event))
+            if turn := found.get(topic):
+                turn.seq_end = step.last
+                if kind is ev.Replied:
+                    turn.reply = event.text
+                elif isinstance(event, ev.SkillEnded) and event.task in first_tasks:
+                    turn.reply = run_report(event)[0]
+        before = step.last
+    return list(found.values())
+
+
+def run_text(event: ev.SkillStarted) -> str:
+    return f"run {event.skill} {dumps(event.input.data)}"
+
+
+def match(known: Sequence[Turn], prefix: str) -> Turn | None:
+    """The turn whose chain id is `prefix`, or is the only one to start with it."""
+    wanted = prefix.strip().lower()
+    found = [turn for turn in known if wanted and turn.chain_id.lower().startswith(wanted)]
+    found = [turn for turn in found if turn.chain_id.lower() == wanted] or found
+    if len(found) > 1:
+        some = ", ".join(turn.chain_id for turn in found[:5])
+        raise UsageError(f"{len(found)} chains start with {wanted!r} ({some}); give more of the id")
+    return found[0] if found else None
+
+
+def unknown_chain(known: Sequence[Turn], prefix: str) -> UsageError:
+    latest = ", ".join(f"{turn.chain_id[:SHORT_ID]} ({clip(turn.text, 30)})" for turn in known[-5:])
+    return UsageError(
+        f"there is no chain {clip(prefix, 40)!r}; "
+        + (f"the latest: {latest}" if latest else "there are none")
+    )
+
+
+def locate(log: Log, prefix: str | None) -> tuple[Turn, list[range]]:
+    """A chain, by default the last, and the branch up to its end. The current branch is searched first."""
+    current = turns(read_steps(RULES, log))
+    if prefix is None:
+        if not current:
+            raise UsageError("there is no chain yet; start one with `reyn chat` or `reyn run`")
+        return current[-1], log.branch(current[-1].seq_end)
+    turn = match(current, prefix)
+    if turn is None:
+        abandoned = match(turns(read_steps(RULES, log, [range(1, log.last + 1)])), prefix)
+        if abandoned is None:
+            raise unknown_chain(current, prefix)
+        along = turns(read_steps(RULES, log, log.branch(abandoned.seq_end)))
+        turn = next(turn for turn in along if turn.chain_id == abandoned.chain_id)
+    return turn, log.branch(turn.seq_end)
+
+
+def concerns(step: AnyStep, chain_id: str) -> bool:
+    return step.topic == chain_id or any(topic == chain_id for _, topic, _ in step.walk())

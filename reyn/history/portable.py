@@ -1,0 +1,133 @@
+"""A run in one file: a magic, a format version, a SHA-256 of the rest, then MessagePack.
+
+Whoever made the file also made its checksum, so everything in it is checked as if nothing were known.
+"""
+
+import os
+import struct
+from collections.abc import Iterable
+from hashlib import sha256
+from pathlib import Path
+
+from msgspec import DecodeError, Raw, Struct, json, msgpack
+from msgspec.structs import replace
+
+from reyn.core import events as ev
+from reyn.core.rules import RULES
+from reyn.errors import FileError, UsageError
+from reyn.history.chains import AnyStep, Turn, turns
+
+VERSION = 1
+MAX_BYTES = 64 << 20
+MIN_SECRET_LENGTH = 6  # anything shorter is a placeholder, and would match by chance
+_MAGIC = b"REYNRUN\n"
+_HEADER = struct.Struct("<8sI32s")
+_YEAR_2200_MS = 7_258_118_400_000
+
+
+class _Body(Struct):
+    chain_id: str
+    steps: Raw
+
+
+class Run(Struct):
+    chain_id: str
+    steps: list[AnyStep]
+
+
+class Export(Struct):
+    path: str
+    chain_id: str
+    events: int
+    bytes: int
+    other_chains: list[Turn]  # they come along, since the chain's prompts may depend on them
+
+
+def pack(run: Run) -> bytes:
+    body = msgpack.encode(_Body(run.chain_id, Raw(msgpack.encode(run.steps))))
+    return _HEADER.pack(_MAGIC, VERSION, sha256(body).digest()) + body
+
+
+def write(path: Path, chain_id: str, branch: Iterable[AnyStep], secret_variables: Iterable[str]) -> Export:
+    steps = [_without_other_branches(step) for step in branch]
+    data = pack(Run(chain_id, steps))
+    if len(data) > MAX_BYTES:
+        raise UsageError(
+            f"the branch up to that chain is {len(data) >> 20} MiB, and an export holds {MAX_BYTES >> 20}; "
+            "reproduce the run in a fresh project, or use `reyn log copy`"
+        )
+    for name in sorted(secret_variables):
+        value = os.environ.get(name, "").strip().encode(errors="replace")
+        forms = value, json.encode(value.decode())[1:-1]
+        if len(value) >= MIN_SECRET_LENGTH and any(form in data for form in forms):
+            seq = next((s.seq for s in steps if any(form in msgpack.encode(s) for form in forms)), 1)
+            raise UsageError(
+                f"nothing was written: the value of {name} is in the run, at event {seq}; "
+                "rewind to before it and run the chain again, or replace that secret"
+            )
+    if path.is_file() and path.stat().st_size:
+        with open(path, "rb") as existing:
+            if existing.read(len(_MAGIC)) != _MAGIC:
+                raise UsageError(f"{path} exists and is not an exported run; choose another name")
+    path.write_bytes(data)
+    others = [turn for turn in turns(steps) if turn.chain_id != chain_id]
+    return Export(str(path), chain_id, sum(len(step.events) for step in steps), len(data), others)
+
+
+def _without_other_branches(step: AnyStep) -> AnyStep:
+    """A rewind record quotes the notes and profiles that it replaced, which a replay never reads."""
+    if type(rewound := step.events[0]) is ev.Rewound:
+        for pending in rewound.kept.unwritten.values():
+            pending.known = []
+        return replace(step, events=[rewound])
+    return step
+
+
+def read(path: Path) -> Run:
+    if not path.is_file():
+        raise FileError(str(path), None, "there is no such file; `reyn export` writes one")
+    with open(path, "rb") as file:
+        return unpack(file.read(MAX_BYTES + 1), str(path))
+
+
+def unpack(data: bytes, name: str) -> Run:
+    def refusal(problem: str) -> FileError:
+        return FileError(name, None, problem)
+
+    if not data.startswith(_MAGIC) or len(data) < _HEADER.size:
+        raise refusal("this is not an exported run; `reyn export` writes one, to be copied as binary")
+    if len(data) > MAX_BYTES:
+        raise refusal(f"it is larger than {MAX_BYTES >> 20} MiB, which no export is")
+    _, version, checksum = _HEADER.unpack_from(data)
+    if version > VERSION:
+        raise refusal(f"its format is version {version} and this release reads {VERSION}; upgrade reyn")
+    if sha256(data[_HEADER.size :]).digest() != checksum:
+        raise refusal("it is damaged or cut short (the checksum does not match); export or copy it again")
+    try:
+        body = msgpack.decode(data[_HEADER.size :], type=_Body)
+        steps = RULES.decode(bytes(body.steps))
+    except (DecodeError, UnicodeError, RecursionError) as error:
+        cause = str(error)[:200]
+        raise refusal(f"it holds a record that this release does not know ({cause}); upgrade reyn") from None
+    last = 0
+    for step in steps:
+        if problem := _problem(step, last):
+            raise refusal(f"the step after event {last} {problem}, so it was not written by `reyn export`")
+        last = step.last
+    if not any(step.topic == body.chain_id for step in steps):
+        raise refusal("it lacks the chain that it names, so it was not written by `reyn export`")
+    return Run(body.chain_id, steps)
+
+
+def _problem(step: AnyStep, last: int) -> str | None:
+    if not step.events:
+        return "has no events"
+    # A step with no message is folded without being checked, so it must not be able to carry anything else.
+    rewinds = len(step.events) == 1 and type(step.events[0]) is ev.Rewound
+    if rewinds != (step.message is None):
+        return "has no cause"
+    if not (last < step.seq < 2**62 if rewinds else step.seq == last + 1):
+        return "is out of sequence"
+    if not (0 <= step.ts < _YEAR_2200_MS and 0 <= step.clock < _YEAR_2200_MS):
+        return "has an impossible time"
+    return None

@@ -1,0 +1,105 @@
+"""Today's definitions in place of the recorded ones, for a replay that tests an edit."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from actors import World
+from reyn.core import events as ev
+from reyn.core import inputs
+from reyn.core.definitions import DEFAULT_AGENT, Profile, Settings, Topology
+from reyn.core.organisation import define, definitions, lookup
+from reyn.core.view import AnyDefinition, Registry, observe
+from reyn.history.chains import AnyStep
+from reyn.history.reader import present
+from reyn.project.config import LOCAL_MODEL, load_config
+
+# Notes, approvals and the tools of MCP servers are things that happened, so they stay as recorded.
+_EDITABLE = ("settings/", "agent/", "topology/", "skill/", "capability_profile/")
+# These say what the definitions were then. They are not decisions that an edit could change.
+UPKEEP = (
+    *(inputs.Import, inputs.Create, inputs.Remove, inputs.SetMember),
+    *(inputs.Unbind, inputs.Revoke, inputs.Written, inputs.Shown),
+)
+
+
+def _touched(step: AnyStep) -> Iterator[tuple[str, bool]]:
+    """Each editable key that the step changes, and whether today's files are expected to have it."""
+    for event in step.events:
+        match event:
+            case ev.DefinitionChanged() if event.definition.key.startswith(_EDITABLE):
+                key = event.definition.key
+                yield key, getattr(event.definition, "listed", True) and key != f"agent/{DEFAULT_AGENT}"
+            case ev.DefinitionRemoved() if event.key.startswith(_EDITABLE):
+                yield event.key, False
+            case ev.AgentSpawned():
+                yield f"agent/{event.name}", False
+            case ev.TopologyCreated():
+                yield f"topology/{event.name}", False
+
+
+class Today:
+    """A definition takes effect where the run first had it, or from the start if the run never did."""
+
+    def __init__(self, root: Path, steps: Iterable[AnyStep]) -> None:
+        view, config = present(root, skills=True), load_config(root)
+        self._wanted = {d.key: d for d in definitions(view) if d.key.startswith(_EDITABLE)}
+        self._settings = config.settings(filter(None, (a.profile.model for a in view.agents.values())))
+        self._no_model_chosen = config.endpoint(config.model).model == LOCAL_MODEL
+        self._expected = {key: expected for step in steps for key, expected in _touched(step)}
+        by_the_runtime = {
+            f"agent/{DEFAULT_AGENT}",
+            *(f"agent/{name}" for name, agent in view.agents.items() if agent.parent),
+            *(f"topology/{name}" for name in view.made_by),
+        }
+        self._due = dict.fromkeys(
+            k for k in self._wanted if k not in self._expected and k not in by_the_runtime
+        )
+        self._incomplete: dict[str, None] = {}  # topologies with a member that does not exist yet
+        self._added = 0
+
+    def saw(self, step: AnyStep) -> None:
+        self._due.update((key, None) for key, _ in _touched(step))
+
+    def impose(self, world: World[Registry], recorded: Registry) -> None:
+        """Call before a step is decided. `recorded` is the view as the run really had it."""
+        if not self._due:
+            return
+        due, self._due, self._incomplete = self._due | self._incomplete, {}, {}
+        view, leaving = world.view, []
+        for key in sorted(due, key=lambda key: not key.startswith("agent/")):
+            if key in self._expected and lookup(recorded, key) is None:
+                continue
+            if (wanted := self._version(key, view, recorded)) is None:
+                leaving += [key] if self._expected.get(key) and lookup(view, key) else []
+            elif wanted != lookup(view, key):
+                self._added -= 1  # an id that no recorded agent has
+                define(view, wanted, True, self._added)
+        for key in reversed(leaving):
+            if key.startswith("agent/"):
+                name = key.removeprefix("agent/")
+                for wired in view.agents[name].topologies:
+                    define(view, _among(view.topologies[wired], view.agents.keys() - {name}), True, 0)
+            observe[ev.DefinitionRemoved](view, ev.DefinitionRemoved(key, True), world.ctx)
+
+    def _version(self, key: str, view: Registry, recorded: Registry) -> AnyDefinition | None:
+        wanted = self._wanted.get(key)
+        if isinstance(wanted, Settings):
+            then, now = recorded.settings, self._settings
+            if self._no_model_chosen and then.model == "custom":  # a function, which no file can name
+                return replace(now, model=then.model, models=then.models, chain_seconds=then.chain_seconds)
+            return replace(now, models=then.models | now.models)
+        if isinstance(wanted, Profile):
+            agent = recorded.agents.get(wanted.name)
+            if agent and agent.parent and agent.profile.created_at != wanted.created_at:
+                return agent.profile  # today's is another agent of the same name
+        if isinstance(wanted, Topology) and not all(member in view.agents for member in wanted.members):
+            self._incomplete[key] = None
+            return _among(wanted, view.agents)
+        return wanted
+
+
+def _among(topology: Topology, agents: Iterable[str]) -> Topology:
+    present_agents = set(agents)
+    return replace(topology, members=tuple(name for name in topology.members if name in present_agents))

@@ -1,0 +1,197 @@
+"""Who asked whom: a chain as a tree of spans. The terminal, the page and OTLP all draw these."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from actors import Event, Finished, StepFailed
+from reyn.core import events as ev
+from reyn.core.data import dumps
+from reyn.core.gate import summary
+from reyn.core.ports import Completion
+from reyn.core.tasks import run_report
+from reyn.core.view import agent_at, label
+from reyn.history.chains import AnyStep
+from reyn.history.spend import Spend
+
+Kind = Literal["agent", "session", "skill", "phase", "model", "op", "question", "refusal"]
+Status = Literal["open", "ok", "error", "cancelled"]
+
+
+class Span(Struct):
+    id: int  # the number of the event that began it
+    parent: int  # 0 for the chain's root
+    chain_id: str
+    kind: Kind
+    agent: str
+    name: str  # of the agent, skill, phase, model or kind of op; a refusal's reason
+    text: str  # what was asked; for a model call, its purpose
+    start_ms: int
+    end_ms: int  # while it is open, the time of the chain's latest event
+    end_seq: int
+    status: Status = "open"
+    result: str = ""
+    input_tokens: int = 0  # of a model call
+    output_tokens: int = 0
+    spend: Spend = field(default_factory=Spend)  # its own and that of all below it
+    children: list["Span"] = []
+
+    def walk(self) -> Iterator["Span"]:
+        """Parents before their children."""
+        pending = [self]
+        while pending:
+            span = pending.pop()
+            yield span
+            pending += reversed(span.children)
+
+
+def trace(steps: Iterable[AnyStep], chain_id: str | None = None) -> list[Span]:
+    """The root of that chain, or of each."""
+    tracer = Tracer()
+    for step in steps:
+        tracer.take(step, chain_id)
+    return tracer.finish()
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self._spans: dict[int, Span] = {}
+        self._phases: dict[int, Span] = {}  # by run, the visit under way
+        self._working_on: dict[str, int] = {}  # by actor, the task of its latest model call
+        self._calls: dict[int, tuple[int, float | None, bool] | None] = {}  # usage; None if not billed
+        self._latest: dict[str, tuple[int, int]] = {}  # by chain: number and time
+        self._seq, self._topic = 0, ""
+
+    def take(self, step: AnyStep, chain_id: str | None) -> None:
+        self._step = step
+        for self._seq, self._topic, event in step.walk():
+            if self._topic and chain_id in (None, self._topic):
+                self._latest[self._topic] = self._seq, step.ts
+                self._begins(event)
+                self._ends(event)
+
+    def finish(self) -> list[Span]:
+        for span in self._spans.values():  # parents come first
+            parent = self._spans.get(span.parent)
+            if span.status == "open" and parent and parent.status != "open" and span.kind != "session":
+                span.status, span.end_seq, span.end_ms = "cancelled", parent.end_seq, parent.end_ms
+            elif span.status == "open":
+                span.end_seq, span.end_ms = self._latest[span.chain_id]
+            span.end_ms = max(span.end_ms, span.start_ms)  # the wall clock may have been set back
+        for call, used in self._calls.items():
+            above = self._spans.get(call)
+            while used and above:
+                above.spend.add(*used)
+                above = self._spans.get(above.parent)
+        return [span for span in self._spans.values() if not span.parent]
+
+    def _begins(self, e: Event) -> None:
+        actor = self._step.actor
+        match e:
+            case ev.UserMessage():
+                self._open(0, "agent", e.agent, label(e.to), e.text)
+            case ev.AgentMessageSent(kind="request"):
+                self._open(e.task, "agent", e.to_agent, e.to_agent, e.text)
+            case ev.SessionSpawned():
+                self._open(e.parent, "session", e.to_agent, label(e.to), e.request)
+            case ev.SkillStarted():
+                self._open(e.parent, "skill", e.agent, e.skill, dumps(e.input.data))
+            case ev.PhaseStarted():
+                visit = f"visit {e.visit}" if e.visit > 1 else ""
+                self._phases[self._task()] = self._open(
+                    self._task(), "phase", agent_at(actor), e.phase, visit
+                )
+            case ev.OpRequested() if e.op.kind != "locate":
+                self._open(e.parent, "op", agent_at(actor), e.op.kind, summary(e.op))
+            case ev.LlmCalled():
+                self._working_on[actor] = e.task
+                self._calls[self._seq] = e.reserved_tokens, e.reserved_usd, True
+                self._open(e.task, "model", agent_at(actor), e.model, e.purpose)
+            case ev.QuestionAsked():
+                self._open(e.task, "question", agent_at(actor), e.kind, e.text)
+            case ev.AgentSpawned():
+                self._instant("op", "spawn_agent", f"{e.name}: {e.role}")
+            case ev.TopologyCreated():
+                self._instant("op", "create_topology", f"{e.name}: {e.kind} of {', '.join(e.members)}")
+            case ev.DefinitionChanged() if actor.startswith("session/"):
+                self._instant("op", "remember", e.definition.key)
+            case ev.DefinitionRemoved() if actor.startswith("session/"):
+                self._instant("op", "forget", e.key)
+            case ev.AgentMessageRefused() | ev.SpawnRefused() | ev.ChoiceRefused():
+                self._instant("refusal", e.reason, e.message)
+            case ev.PermissionDenied():
+                self._instant("refusal", "permission_denied", e.message)
+            case ev.LimitRefused():
+                self._instant("refusal", e.limit, e.message, e.task)
+            case ev.ValidationError():
+                self._instant("refusal", "invalid_output", e.error)
+            case StepFailed():
+                self._instant("refusal", "internal_error", e.error)
+
+    def _ends(self, e: Event) -> None:
+        match e:
+            case ev.Replied() | ev.SessionFinished() | ev.AgentMessageSent(kind="response"):
+                self._close(e.task, "error" if e.error else "ok", e.text)
+            case ev.RequestCancelled():
+                self._close(e.task, "cancelled", "")
+            case ev.SkillEnded():
+                text, error = run_report(e)
+                self._close(e.task, _status(error), text)
+                if phase := self._phases.pop(e.task, None):
+                    self._close(phase.id, _status(error), text)
+            case ev.PhaseCompleted() if phase := self._phases.pop(self._task(), None):
+                self._close(phase.id, "ok", dumps(e.artifact))
+            case ev.PhaseRolledBack() if phase := self._phases.pop(self._task(), None):
+                self._close(phase.id, "error", f"rolled back: {e.reason}")
+            case ev.OpCompleted(result=result):
+                text = f"{result.error}: {result.message}" if result.error else dumps(result.value)
+                self._close(e.task, _status(result.error), text)
+            case ev.QuestionAnswered():
+                self._close(e.question, "ok", e.text)
+            case ev.LlmResponded() if call := self._close(e.call, "ok", _reply(self._step.message)):
+                call.input_tokens, call.output_tokens = e.input_tokens, e.output_tokens
+                self._calls[e.call] = e.input_tokens + e.output_tokens, e.cost_usd, e.estimated
+            case ev.LlmFailed() if self._close(e.call, "error", f"{e.kind}: {e.message}") and not e.billed:
+                self._calls[e.call] = None
+
+    def _task(self) -> int:
+        """What the acting actor works on. All but sessions have that in their address."""
+        actor = self._step.actor
+        number = actor.rpartition("/")[2]
+        if actor.startswith("session/") or not number.isdecimal():
+            return self._working_on.get(actor, 0)
+        return int(number)
+
+    def _open(self, task: int, kind: Kind, agent: str, name: str, text: str) -> Span:
+        parent, now = self._phases.get(task) or self._spans.get(task), self._step.ts
+        span = Span(
+            self._seq, parent.id if parent else 0, self._topic, kind, agent, name, text, now, now, self._seq
+        )
+        self._spans[span.id] = span
+        if parent:
+            parent.children.append(span)
+        return span
+
+    def _instant(self, kind: Kind, name: str, text: str, task: int = 0) -> None:
+        known = self._spans.get(task or self._task())
+        if known and known.chain_id == self._topic:
+            self._open(known.id, kind, known.agent, name, text).status = (
+                "error" if kind == "refusal" else "ok"
+            )
+
+    def _close(self, number: int, status: Status, result: str) -> Span | None:
+        if span := self._spans.get(number):
+            span.status, span.result, span.end_seq, span.end_ms = status, result, self._seq, self._step.ts
+        return span
+
+
+def _status(error: str) -> Status:
+    return "ok" if not error else "cancelled" if error == "cancelled" else "error"
+
+
+def _reply(message: Any) -> str:
+    said = message.result if isinstance(message, Finished) else None
+    if not isinstance(said, Completion):
+        return ""
+    return "\n".join(filter(None, [said.text, *(f"{call.name} {call.arguments}" for call in said.calls)]))

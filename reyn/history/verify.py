@@ -1,0 +1,46 @@
+"""Checking a log: every checksum, every record, and every snapshot against the fold."""
+
+from msgspec import DecodeError, Struct, msgpack
+
+from actors import World, read_steps
+from eventstore import Log
+from reyn.core.rules import RULES, digest
+from reyn.core.view import Registry
+from reyn.errors import StoreError
+
+
+class Verified(Struct):
+    events: int
+    blobs: int
+    snapshots: int
+    remarks: list[str]
+
+
+def verify(log: Log) -> Verified:
+    remarks = log.verify()
+    events = sum(len(step.events) for step in read_steps(RULES, log, [range(1, log.last + 1)]))
+    checked = 0
+    for seq in log.snapshots():
+        if (data := log.get_snapshot(seq)) is None:
+            continue
+        try:
+            saved = World.restore(RULES, data)
+        except DecodeError:
+            saved = None
+        if saved is None:
+            remarks.append(f"The snapshot at {seq} is from another release, and is ignored.")
+            continue
+        folded = World(RULES)
+        for step in read_steps(RULES, log, log.branch(seq)):
+            folded.apply(step)
+        if _everything(saved) != _everything(folded):
+            raise StoreError(
+                f"the snapshot at event {seq} differs from the state that the log gives there; the log is "
+                "intact, so delete the snapshots (.reyn/snapshots, or this fleet's eventstore_snapshots rows)"
+            )
+        checked += 1
+    return Verified(events, sum(1 for _ in log.blobs()), checked, remarks)
+
+
+def _everything(world: World[Registry]) -> tuple[int, str, bytes]:
+    return world.seq, digest(world), msgpack.encode(world.view)
