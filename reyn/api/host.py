@@ -4,7 +4,7 @@ import asyncio
 import uuid
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from typing import Any
 
 from actors import Effect, Input, Rejected, Runtime, Step
@@ -17,7 +17,7 @@ from reyn.core import events as ev
 from reyn.core import inputs
 from reyn.core.callers import McpRequest
 from reyn.core.data import clip
-from reyn.core.definitions import DEFAULT_AGENT
+from reyn.core.definitions import DEFAULT_AGENT, DEFAULT_ROLE
 from reyn.core.ports import ModelRequest, Perform
 from reyn.core.registry import MAX_OPEN_CHAINS
 from reyn.core.rules import RULES
@@ -68,7 +68,7 @@ class Host:
         self._settled = asyncio.Event()  # clear during a rewind
         self._settled.set()
         self._callers = callers.CallerChains(self.view)
-        self.before_closing, self.before_unlocking = ExitStack(), ExitStack()
+        self.before_closing, self.before_unlocking = AsyncExitStack(), ExitStack()
         self._remember(0)
 
     @property
@@ -85,7 +85,7 @@ class Host:
 
     async def close(self) -> None:
         with self.log, self.before_unlocking:
-            self.before_closing.close()
+            await self.before_closing.aclose()
             self._acknowledge()
             await self.runtime.close()
             self._flush()
@@ -127,7 +127,7 @@ class Host:
     async def roles(self) -> dict[str, str]:
         """By agent, with people's edits taken in."""
         await self.change(inputs.Import(()))
-        return {name: agent.profile.role for name, agent in self.view.agents.items()}
+        return {DEFAULT_AGENT: DEFAULT_ROLE} | {name: a.profile.role for name, a in self.view.agents.items()}
 
     async def answer(self, question: int, text: str, operator: bool) -> str:
         """Gives the question's chain."""
@@ -152,9 +152,11 @@ class Host:
         """Gives the chains that are unfinished or have something to show."""
         await self._prepare()
         await self._ask(inputs.Import(()))  # work must not start under definitions that are out of date
+        stood_still = not self.runtime.active  # if not, MCP clients' chains need nobody to see them through
         self._carry_on()
         unshown = (o.chain_id for o in self.view.kept.outbox.values() if o.chain_id not in self._callers)
-        return list(dict.fromkeys([*unshown, *self.view.chains]))
+        unfinished = (chain for chain in self.view.chains if stood_still or chain not in self._callers)
+        return list(dict.fromkeys([*unshown, *unfinished]))
 
     async def warm(self, agent: str) -> None:
         await self.outside.warm(self.view, agent.partition("/")[0])
@@ -201,7 +203,8 @@ class Host:
             messages = [*messages, self._outcome(chain_id)]
         if done or blocked:
             self._flush()
-        return Reply(chain_id, list(messages), questions, done, blocked)
+        owner = messages[-1].owner if done else view.chains[chain_id].owner
+        return Reply(chain_id, list(messages), questions, done, blocked, owner)
 
     async def activity(self, version: int, after: int | None, timeout: float | None) -> Activity:
         """Once it differs from `version`. It has the messages not yet shown, and any `after` that id."""

@@ -27,6 +27,7 @@ class Reply(Struct, frozen=True):
     questions: list[Message]
     done: bool
     blocked: bool = False
+    agent: str = ""  # the one that the user addressed
 
     @property
     def final(self) -> Message | None:

@@ -1,0 +1,67 @@
+"""Who may reach the HTTP server. It is settled before anything is bound."""
+
+import ipaddress
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from reyn.errors import UsageError
+
+TOKEN_VARIABLE = "REYN_MCP_TOKEN"
+LOOPBACK_NAMES = ("127.0.0.1", "localhost", "[::1]")
+
+
+@dataclass(frozen=True)
+class Exposure:
+    host: str
+    port: int
+    token: str = field(repr=False)  # empty for none
+    allowed_hosts: tuple[str, ...]  # Host headers; `name:*` has any port
+
+    @property
+    def name(self) -> str:
+        return _in_url(self.host)
+
+
+def exposure(host: str, port: int, token_variable: str | None, allowed_hosts: Sequence[str]) -> Exposure:
+    host, variable = host.strip().strip("[]").lower(), token_variable or TOKEN_VARIABLE
+    token = os.environ.get(variable, "").strip()
+    if not token and (token_variable or variable in os.environ):
+        raise UsageError("the token's variable is empty or not set; --token-env takes a variable's name")
+    if not (token.isascii() and token.isprintable()):
+        raise UsageError(f"the token in {variable} cannot go in a header; use printable ASCII")
+    allowed = [pattern for entry in allowed_hosts for name in entry.split(",") for pattern in _patterns(name)]
+    if _is_loopback(host):
+        own = [p for name in (*LOOPBACK_NAMES, _in_url(host)) for p in _patterns(name)]
+        if token or set(allowed) <= set(own):
+            return Exposure(host, port, token, tuple(dict.fromkeys(own + allowed)))
+        raise UsageError(f"--allowed-host opens the server to others, so it needs a token in {variable}")
+    if not token or not allowed:
+        raise UsageError(
+            f"{host or 'every address'} can be reached from other machines, so it needs a bearer token in "
+            f"{variable}, and --allowed-host with each name that clients use"
+        )
+    return Exposure(host, port, token, tuple(allowed))
+
+
+def _in_url(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _patterns(name: str) -> list[str]:
+    name = name.strip().lower()
+    try:
+        parts = urlsplit(f"//{name}")
+        if parts.hostname and parts.netloc == name and "*" not in name:
+            return [name] if parts.port else [name, f"{name}:*"]
+    except ValueError:
+        pass
+    raise UsageError(f"--allowed-host takes a name such as agents.example.com or 10.0.0.5:8000, not {name!r}")

@@ -1,0 +1,80 @@
+"""The two transports."""
+
+import hmac
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from mcp.server.mcpserver import MCPServer
+from mcp.server.transport_security import TransportSecuritySettings
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from reyn.errors import UsageError
+from reyn.mcp.exposure import Exposure
+from reyn.mcp.fleet import CallerFleet
+from reyn.mcp.tools import make_server
+
+MAX_BODY_BYTES = 8 * 1024**2  # the longest message, even if JSON spells each byte with six
+
+
+async def serve_stdio(root: Path, model: str | None, notice: Callable[[str], None]) -> None:
+    """Until the client closes stdin."""
+    async with CallerFleet.open(root, model=model, notice=notice) as fleet:
+        server = make_server(fleet)
+        await fleet.resume()
+        try:
+            await server.run_stdio_async()
+        finally:
+            os.dup2(2, 1)  # the SDK has kept stray output off the wire so far, but buffers empty at exit
+
+
+async def serve_http(
+    root: Path, model: str | None, notice: Callable[[str], None], exposure: Exposure
+) -> None:
+    """Until SIGINT or SIGTERM."""
+    import uvicorn
+
+    with _listen(exposure) as listening:
+        async with CallerFleet.open(root, model=model, notice=notice) as fleet:
+            app = http_app(make_server(fleet), exposure)
+            await fleet.resume()
+            notice(f"serving MCP at http://{exposure.name}:{listening.getsockname()[1]}/mcp")
+            config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1)
+            await uvicorn.Server(config).serve([listening])
+
+
+def _listen(exposure: Exposure) -> socket.socket:
+    family = socket.AF_INET6 if ":" in exposure.host else socket.AF_INET
+    try:
+        listening = socket.create_server((exposure.host, exposure.port), family=family)
+    except OSError as error:
+        raise UsageError(
+            f"cannot listen on {exposure.name}:{exposure.port}: {error.strerror}; change --port or --host"
+        ) from None
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listening
+
+
+def http_app(server: MCPServer[Any], exposure: Exposure) -> ASGIApp:
+    hosts = list(exposure.allowed_hosts)
+    origins = [f"{scheme}://{host}" for host in hosts for scheme in ("http", "https")]
+    app = server.streamable_http_app(
+        stateless_http=True,  # so a client does not notice a restart
+        max_request_body_size=MAX_BODY_BYTES,
+        transport_security=TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins),
+    )
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "lifespan":
+            scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), exposure.token.encode()):
+                refusal = PlainTextResponse(
+                    "wrong or missing bearer token", 401, {"WWW-Authenticate": "Bearer"}
+                )
+                return await refusal(scope, receive, send)
+        await app(scope, receive, send)
+
+    return guarded if exposure.token else app

@@ -1,0 +1,209 @@
+"""The five tools. They keep nothing between calls, so any process of the project can answer any call."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import count
+from typing import Annotated, Any
+
+import anyio
+from mcp.server.mcpserver import Context, MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import CallToolResult, ContentBlock, TextContent, ToolAnnotations
+from msgspec import json
+from pydantic import BaseModel, Field
+
+from reyn.api.results import Reply
+from reyn.core.callers import McpRequest
+from reyn.core.data import clip
+from reyn.errors import ReynError, UsageError
+from reyn.mcp.fleet import CallerFleet
+
+DEFAULT_WAIT_SECONDS = 60
+MAX_WAIT_SECONDS = 3600
+MAX_WAITING_CALLS = 512
+MAX_REQUEST_ID = 128
+HEARTBEAT_SECONDS = 5
+
+INSTRUCTIONS = (
+    "A team of agents. Call list_agents, then send_to_agent. If the result is partial, the work goes on: "
+    "answer its questions with answer_question, or ask again later with get_reply."
+)
+
+
+class Agent(BaseModel):
+    name: str
+    role: str
+
+
+class Agents(BaseModel):
+    result: list[Agent]
+
+
+class Question(BaseModel):
+    id: int
+    text: str
+    suggestions: list[str]
+    operator_only: bool = Field(description="If true, only the person who runs reyn can answer it.")
+
+
+class Standing(BaseModel):
+    agent: str
+    reply: str
+    partial: bool = Field(description="If true, the work is not finished and the reply is not the last word.")
+    chain_id: str
+    questions: list[Question]
+
+
+class Cancelled(BaseModel):
+    chain_id: str
+    cancelled: bool = Field(description="False if the work had already ended.")
+
+
+@dataclass
+class _Call:
+    """What the log says of a call. The chain is filled in once it is known to exist."""
+
+    agent: str
+    chain_id: str = ""
+
+
+class _Tools:
+    """The docstrings of the public methods are what a client's model reads."""
+
+    def __init__(self, fleet: CallerFleet) -> None:
+        self._fleet, self._waiting = fleet, 0
+
+    async def list_agents(self) -> Annotated[CallToolResult, Agents]:
+        """List the agents that you can send to, each with its name and role."""
+        async with self._logged("list_agents"):
+            roles = await self._fleet.roles()
+        agents = [{"name": name, "role": roles[name]} for name in sorted(roles)]
+        # Structured content has to be an object, so only the text is the bare list.
+        return CallToolResult(
+            content=[_text(json.encode(agents).decode())], structured_content={"result": agents}
+        )
+
+    async def send_to_agent(
+        self,
+        agent_name: str,
+        message: str,
+        context: Context[Any, Any],
+        timeout_seconds: Annotated[float, Field(ge=0, le=MAX_WAIT_SECONDS)] = DEFAULT_WAIT_SECONDS,
+        request_id: Annotated[str, Field(max_length=MAX_REQUEST_ID)] | None = None,
+    ) -> Annotated[CallToolResult, Standing]:
+        """Send a message to an agent and wait for its final reply. After the time-out the work goes on.
+        Give a unique request_id to make a retry safe: one id never starts the work twice."""
+        agent = clip(agent_name, 200)
+        async with self._logged("send_to_agent", agent, started=False) as call:
+            started = McpRequest("started", "send_to_agent", agent)
+            call.chain_id = await self._fleet.send_for_caller(started, message, request_id or "")
+            return _standing(await self._follow(call.chain_id, timeout_seconds, context))
+
+    async def get_reply(self, chain_id: str) -> Annotated[CallToolResult, Standing]:
+        """See how the work begun by send_to_agent stands now. It does not wait."""
+        async with self._logged("get_reply") as call:
+            reply = await self._fleet.peek(chain_id)
+            call.chain_id, call.agent = chain_id, reply.agent
+            return _standing(reply)
+
+    async def cancel(self, chain_id: str) -> Cancelled:
+        """End the work begun by send_to_agent, and all that it delegated."""
+        async with self._logged("cancel") as call:
+            call.agent, call.chain_id = (await self._fleet.peek(chain_id)).agent, chain_id
+            return Cancelled(chain_id=chain_id, cancelled=await self._fleet.cancel(chain_id))
+
+    async def answer_question(
+        self, id: int, text: str, context: Context[Any, Any]
+    ) -> Annotated[CallToolResult, Standing]:
+        """Answer a question that is not operator_only, and wait for the reply as send_to_agent does."""
+        async with self._logged("answer_question") as call:
+            call.chain_id = await self._fleet.answer(id, text, operator=False)
+            reply = await self._follow(call.chain_id, DEFAULT_WAIT_SECONDS, context)
+            call.agent = reply.agent
+            return _standing(reply)
+
+    @asynccontextmanager
+    async def _logged(self, tool: str, agent: str = "", *, started: bool = True) -> AsyncIterator[_Call]:
+        """Without `started`, logging the start is left to the caller."""
+        call = _Call(agent)
+        try:
+            if started:
+                await self._fleet.record(McpRequest("started", tool))
+            yield call
+            await self._fleet.record(McpRequest("completed", tool, call.agent), call.chain_id)
+        except (Exception, asyncio.CancelledError) as error:
+            gave_up = isinstance(error, asyncio.CancelledError)
+            text = "the client stopped waiting" if gave_up else clip(str(error), 500)
+            with anyio.CancelScope(shield=True), suppress(ReynError):  # the log itself may be what failed
+                await self._fleet.record(McpRequest("failed", tool, call.agent, text), call.chain_id)
+            if isinstance(error, ReynError):
+                raise ToolError(str(error)) from None
+            raise
+
+    async def _follow(self, chain_id: str, seconds: float, context: Context[Any, Any]) -> Reply:
+        """A client that is kept waiting hears each message, and every few seconds that the work goes on."""
+        if self._waiting >= MAX_WAITING_CALLS:
+            raise UsageError(
+                f"{MAX_WAITING_CALLS} calls are waiting, which is the limit; use get_reply on {chain_id}"
+            )
+        clock, steps = asyncio.get_running_loop().time, count(1)
+        deadline, after, lines = clock() + seconds, 0, [f"chain {chain_id} started"]
+        self._waiting += 1
+        try:
+            while True:
+                for line in lines:
+                    await context.report_progress(next(steps), message=line)
+                reply = await self._fleet.peek(
+                    chain_id, after, max(min(deadline - clock(), HEARTBEAT_SECONDS), 0)
+                )
+                news = [m for m in (*reply.messages, *reply.questions) if m.id > after]
+                after = max((m.id for m in news), default=after)
+                lines = [f"{m.agent}: {clip(m.text, 500)}" for m in news if not m.final]
+                if reply.done or reply.blocked or clock() >= deadline:
+                    for line in lines:
+                        await context.report_progress(next(steps), message=line)
+                    return reply
+                lines = lines or [f"chain {chain_id} is at work"]
+        finally:
+            self._waiting -= 1
+
+
+def _text(text: str) -> ContentBlock:
+    return TextContent(type="text", text=text)
+
+
+def _standing(reply: Reply) -> CallToolResult:
+    """What went wrong along the way, such as a denied op, follows the result as further blocks of text."""
+    if reply.failed:
+        raise ReynError(f"{reply.text} (chain {reply.chain_id})")
+    said = [m.text for m in reply.messages if m.kind in ("reply", "followup")]
+    interim = [m.text for m in reply.messages if m.kind == "interim"]
+    standing = Standing(
+        agent=reply.agent,
+        reply="\n\n".join(said or interim[-1:]),
+        partial=not reply.done,
+        chain_id=reply.chain_id,
+        questions=[
+            Question(id=q.id, text=q.text, suggestions=list(q.suggestions), operator_only=q.operator_only)
+            for q in reply.questions
+        ],
+    )
+    problems = [_text(f"{m.agent}: {m.text}") for m in reply.messages if m.kind == "error"]
+    return CallToolResult(
+        content=[_text(standing.model_dump_json()), *problems], structured_content=standing.model_dump()
+    )
+
+
+def make_server(fleet: CallerFleet) -> MCPServer[Any]:
+    server: MCPServer[Any] = MCPServer(
+        "reyn", instructions=INSTRUCTIONS, version=version("reyn"), log_level=None
+    )
+    tools = _Tools(fleet)
+    for reading in (tools.list_agents, tools.get_reply):
+        server.add_tool(reading, annotations=ToolAnnotations(read_only_hint=True))
+    for acting in (tools.send_to_agent, tools.cancel, tools.answer_question):
+        server.add_tool(acting)
+    return server
