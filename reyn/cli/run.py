@@ -27,19 +27,33 @@ from reyn.project.skills import find_skill, load_skill
 @click.option("--agent", default=DEFAULT_AGENT, metavar="NAME", help="Whose permissions and budget apply.")
 @click.option("--model", metavar="M", help="A model class, or any litellm name.")
 @click.option("--no-input", is_flag=True, help="Never ask: what needs approval is denied.")
+@click.option("--batch", "inputs", metavar="FILE", help="Run it on each line of this JSON Lines file.")
+@click.option("-o", "--output", metavar="FILE", help="Where a batch's results go.")
+@click.option("--concurrency", type=int, metavar="N", help="Rows at once in each process (32).")
+@click.option("--retry-failed", is_flag=True, help="Run again the rows that failed in an earlier run.")
+@click.option("--ray", "address", metavar="ADDRESS", help="Shard the batch over this Ray cluster.")
 @json_option
 @shared_options
 def run_command(
-    skill: str, text: str | None, agent: str, model: str | None, no_input: bool, as_json: bool
+    skill: str, text: str | None, agent: str, model: str | None, no_input: bool, as_json: bool, **batch: Any
 ) -> None:
     """Run SKILL, a name or a folder, and print its final artifact as JSON.
 
     INPUT is text, or an artifact's JSON. Without it, or with -, it is read from stdin.
+
+    A batch asks no questions. Run the same command again after a kill, and it does only what is left.
     """
+    batch = {key: value for key, value in batch.items() if value is not None and value is not False}
+    if batch and (text is not None or not {"inputs", "output"} <= batch.keys()):
+        raise UsageError("a batch takes both --batch FILE and -o FILE, and no INPUT")
     root = project_root()
     loaded = load_skill(skill, root)
     if not loaded.listed:  # the project's host may be a process in another folder
         skill = str(find_skill(skill, root).resolve())
+    if batch:
+        from reyn.cli.batch import run_rows
+
+        return run_rows(root, skill, model, as_json, agent=agent, **batch)
     given = _interpret(loaded, _read_stdin() if text in (None, "-") else str(text))
     _run_one(root, skill, given, agent, model, not no_input, as_json)
 

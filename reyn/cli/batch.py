@@ -1,0 +1,57 @@
+"""`reyn run --batch`."""
+
+import asyncio
+import sys
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from reyn.api.batch import BatchReport, RowResult, run_batch
+from reyn.api.fleet import AsyncFleet
+from reyn.cli.common import note, safe, say_json
+from reyn.core.data import clip
+from reyn.errors import ReynError
+
+MAX_ERRORS_SHOWN = 100
+LINE_SECONDS = 10  # between lines of progress, where there is no terminal to draw a bar on
+
+
+def run_rows(
+    root: Path, skill: str, model: str | None, as_json: bool, *, inputs: str, output: str, **options: Any
+) -> None:
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    columns = BarColumn(), MofNCompleteColumn(), "{task.fields[failed]} failed", TimeRemainingColumn()
+    bar = Progress(*columns, console=console, transient=True)
+    task = bar.add_task("", total=None, failed=0)
+    noted = time.monotonic()
+
+    def on_row(row: RowResult, report: BatchReport) -> None:
+        nonlocal noted
+        if row.error and report.failed <= MAX_ERRORS_SHOWN:
+            console.print(safe(f"{inputs}:{row.line}: {clip(row.error, 300)}"))
+        bar.update(task, total=report.rows, completed=report.written, failed=report.failed)
+        if not bar.live.is_started and time.monotonic() > noted + LINE_SECONDS:
+            noted = time.monotonic()
+            note(f"{report.written}/{report.rows} rows, {report.failed} failed")
+
+    async def work() -> BatchReport:
+        if "address" in options:
+            from reyn import cluster
+
+            return await cluster.run_batch(root, skill, inputs, output, model=model, on_row=on_row, **options)
+        async with AsyncFleet.open(root, model=model, notice=note) as fleet:
+            return await run_batch(
+                root, nullcontext([fleet]), skill, inputs, output, on_row=on_row, **options
+            )
+
+    with bar if sys.stderr.isatty() else nullcontext():
+        report = asyncio.run(work())
+    if as_json:
+        say_json(report)
+    note(f"{report.written} rows in {output}; {report.reused} had been done before")
+    if report.failed:
+        raise ReynError(f"{report.failed} of them failed; mend those rows, or run again with --retry-failed")

@@ -1,0 +1,106 @@
+"""One fleet, inside a Ray worker."""
+
+import asyncio
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from eventstore import PostgresLog
+from reyn.api.connect import host_of
+from reyn.api.fleet import to_stderr
+from reyn.api.host import Host, for_people
+from reyn.api.remote import serve_call
+from reyn.cluster._bundle import Bundle, require_store
+from reyn.cluster._rebuild import rebuild
+from reyn.core.ports import Model
+from reyn.errors import ReynError, StoreError
+from reyn.project.config import LOCAL_MODEL, load_config
+from reyn.project.endpoints import expand
+from reyn.project.location import prepare
+
+WATCH_SECONDS = 0.25
+REOPEN_SECONDS = 2.0
+
+
+class FleetActor:
+    """Ray gives up on an actor whose constructor raises, so opening is a task that can be tried again."""
+
+    async def __init__(self, bundle: bytes, model: Model | None) -> None:  # type: ignore[misc]
+        self._bundle, self._model = msgpack.decode(bundle, type=Bundle), model
+        self._root: Path | None = None
+        self._host: Host | None = None
+        self._problem: ReynError | None = None
+        self._tried = asyncio.Event()
+        self._life = asyncio.create_task(self._live())
+
+    async def status(self) -> tuple[str, ReynError | None]:
+        """Which bundle it runs, and why it is not open if it is not."""
+        await self._tried.wait()
+        return self._bundle.digest, self._problem
+
+    async def call(self, request: bytes) -> bytes | None:
+        """None if this process cannot answer for the fleet."""
+        await self._tried.wait()
+        host = self._host
+        if host is None:
+            return None
+        answer = await serve_call(host, request)
+        return None if host.runtime.failure else answer
+
+    async def close(self) -> None:
+        self._life.cancel()
+        await asyncio.wait([self._life])
+        await self._leave(StoreError("the fleet is stopping"))
+
+    async def _live(self) -> None:
+        while self._host is None:
+            try:
+                self._host = await self._open()
+                await self._host.resume()
+                self._problem = None
+            except Exception as error:
+                await self._leave(for_people(error))
+                if not isinstance(self._problem, StoreError):
+                    return
+            finally:
+                self._tried.set()
+            if self._host is None:
+                await asyncio.sleep(REOPEN_SECONDS)
+        while not (failure := self._host.runtime.failure):
+            await asyncio.sleep(WATCH_SECONDS)
+        # Opening again here could take the log back from a successor. Only Ray knows whether there is one.
+        try:
+            await self._leave(for_people(failure))
+        finally:
+            os._exit(1)
+
+    async def _open(self) -> Host:
+        self._root = root = Path(tempfile.mkdtemp(prefix="reyn-fleet-")).resolve()
+        prepare(root)
+        self._bundle.unpack(root)
+        config = load_config(root, self._bundle.model)
+        if self._model and config.endpoint(config.model).model == LOCAL_MODEL:
+            config = replace(config, model="custom")
+        log = PostgresLog(expand(require_store(config)), config.store_fleet, take_over=True)
+        try:
+            rebuild(root, log, self._bundle)
+        except BaseException:
+            log.close()
+            raise
+        return await host_of(root, config, log, self._model, to_stderr)
+
+    async def _leave(self, problem: ReynError) -> None:
+        host, self._host = self._host, None
+        if not self._life.cancelled() and str(problem) != str(self._problem):
+            to_stderr(f"error: {problem}")  # into Ray's logs, since nobody may be calling
+        self._problem = problem
+        try:
+            if host:
+                await host.close()
+        finally:
+            if self._root:
+                shutil.rmtree(self._root, ignore_errors=True)

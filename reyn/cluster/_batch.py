@@ -1,0 +1,101 @@
+"""A batch dealt out to fleets of its own, each with its own log."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+from eventstore import PostgresLog
+from reyn.api import batch
+from reyn.api.fleet import AsyncFleet
+from reyn.cluster import _link
+from reyn.cluster._bundle import require_store
+from reyn.cluster._client import open_async_fleet
+from reyn.core.definitions import DEFAULT_AGENT
+from reyn.core.ports import Model
+from reyn.errors import UsageError
+from reyn.history.reader import reading, world_at
+from reyn.project.config import load_config
+from reyn.project.endpoints import expand
+from reyn.project.location import find_project, store_errors
+from reyn.project.skills import load_skill
+
+MAX_SHARDS = 64
+
+
+async def run_batch(
+    project: str | Path | None,
+    skill: str,
+    inputs: str | Path,
+    output: str | Path,
+    *,
+    address: str = "auto",
+    shards: int | None = None,
+    model: str | Model | None = None,
+    agent: str = DEFAULT_AGENT,
+    concurrency: int = batch.CONCURRENCY,
+    retry_failed: bool = False,
+    on_row: Callable[[batch.RowResult, batch.BatchReport], None] = lambda row, report: None,
+) -> batch.BatchReport:
+    """`AsyncFleet.run_batch` over `shards` fleets, by default one for each core of the cluster."""
+    root = find_project(project)
+    config = load_config(root)
+    url = expand(require_store(config))
+    _check(root, skill, agent, shards)
+    prefix = f"{expand(config.store_fleet)}/batch-{batch.batch_name(root, output)}/"
+    return await batch.run_batch(
+        root,
+        _open_shards(root, url, prefix, address, shards, model),
+        skill,
+        inputs,
+        output,
+        agent=agent,
+        concurrency=concurrency,
+        retry_failed=retry_failed,
+        on_row=on_row,
+    )
+
+
+@asynccontextmanager
+async def _open_shards(
+    root: Path, url: str, prefix: str, address: str, shards: int | None, model: str | Model | None
+) -> AsyncIterator[list[AsyncFleet]]:
+    await asyncio.to_thread(_link.join, address)
+    names = _names(url, prefix, shards or min(max(_link.cores(), 1), MAX_SHARDS))
+    async with AsyncExitStack() as stack:
+
+        async def open_shard(name: str) -> AsyncFleet:
+            # Not detached, so that Ray ends it if this process is killed.
+            opening = open_async_fleet(root, name=name, model=model, ray_options={"lifetime": None})
+            return await stack.enter_async_context(opening)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                opened = [group.create_task(open_shard(name)) for name in names]
+            yield [task.result() for task in opened]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        finally:
+            await asyncio.gather(*map(_link.stop, names))
+
+
+def _check(root: Path, skill: str, agent: str, shards: int | None) -> None:
+    if shards is not None and not 1 <= shards <= MAX_SHARDS:
+        raise UsageError(f"a batch has 1 to {MAX_SHARDS} shards, not {shards}")
+    if not load_skill(skill, root).listed:
+        raise UsageError("only the project's skills are sent to a cluster; put it in skills/, and name it")
+    with reading(root) as log:
+        known = world_at(log).view.agents.get(agent)
+    if known and known.parent:
+        raise UsageError(f"{agent} was spawned, and shards would lack its restrictions; use another agent")
+
+
+def _names(url: str, prefix: str, wanted: int) -> list[str]:
+    """Never fewer than an earlier run had, or the rows of the others would be done again."""
+    with store_errors():
+        while wanted < MAX_SHARDS:
+            with PostgresLog(url, f"{prefix}{wanted}", write=False) as log:
+                if not log.last:
+                    break
+            wanted += 1
+    return [f"{prefix}{number}" for number in range(wanted)]

@@ -1,0 +1,92 @@
+"""The part of a project that is sent to a node. Ray keeps it, and hands it to the actor at every restart."""
+
+import os
+import re
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import yaml
+from msgspec import Struct, msgpack
+
+from reyn.core.organisation import MIRRORED
+from reyn.core.view import AnyDefinition, Registry
+from reyn.errors import UsageError
+from reyn.project import formats
+from reyn.project.config import CONFIG_FILE, Config
+from reyn.project.skills.lookup import PROJECT_FOLDERS
+from reyn.project.sources import Sources, path_of
+
+MAX_BYTES = 20_000_000
+MAX_FILES = 10_000
+_NAME = re.compile(r"[\w.:@/-]{1,200}")
+_PASSWORD = re.compile(r"://[^:@/]*:(?!\$\{)[^@/]+@|password\s*=\s*[^$\s]")
+
+
+class Bundle(Struct, frozen=True):
+    model: str
+    files: dict[str, bytes]  # what only people write: settings, skills and capability profiles
+    offered: list[AnyDefinition]  # what the fleet writes too, so that its log may know better
+
+    @property
+    def digest(self) -> str:
+        return sha256(msgpack.encode(self, order="deterministic")).hexdigest()
+
+    def unpack(self, root: Path) -> None:
+        for path, data in self.files.items():
+            put(root / path, data)
+
+
+def put(file: Path, data: bytes) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(data)
+
+
+def require_store(config: Config) -> str:
+    if not config.store_url:
+        raise UsageError(
+            "a fleet on Ray needs its log in PostgreSQL; "
+            f'add store: {{url: "${{REYN_DATABASE_URL}}"}} to {CONFIG_FILE}'
+        )
+    if _PASSWORD.search(config.store_url):
+        raise UsageError("store.url holds a password, which Ray would keep; write it as ${VAR}")
+    return config.store_url
+
+
+def pack(root: Path, config: Config, name: str) -> Bundle:
+    """The project at `root`, as the fleet called `name`. A bad file is reported here, not on a node."""
+    require_store(config)
+    if not _NAME.fullmatch(name):
+        raise UsageError(f"{name[:60]!r} cannot be a fleet's name: use 1 to 200 letters, digits and _.:@/-")
+    found = Sources(root, lambda line: None).edits(Registry(), strict=True, skills=False).changed
+    files = {CONFIG_FILE: _renamed((root / CONFIG_FILE).read_text("utf-8-sig"), name)} | _skill_files(root)
+    files |= {path_of(d.key): formats.render(d).encode() for d in found if not d.key.startswith(MIRRORED)}
+    return Bundle(config.model, files, [d for d in found if d.key.startswith(MIRRORED)])
+
+
+def _renamed(text: str, name: str) -> bytes:
+    """Edited as nodes, so that every other value stays as it was typed."""
+    document: Any = yaml.compose(text, yaml.SafeLoader)
+    store = next((value for key, value in document.value if key.value == "store"), None)
+    if store is None:
+        raise UsageError(f"write store at the top level of {CONFIG_FILE}, not in a mapping merged with <<")
+    entry = tuple(yaml.ScalarNode("tag:yaml.org,2002:str", word, style='"') for word in ("fleet", name))
+    store.value = [*(pair for pair in store.value if pair[0].value != "fleet"), entry]
+    return str(yaml.serialize(document, Dumper=yaml.SafeDumper, allow_unicode=True)).encode()
+
+
+def _skill_files(root: Path) -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
+    size = 0
+    for top in PROJECT_FOLDERS:
+        for parent, folders, names in os.walk(root / top, followlinks=True):
+            folders[:] = (name for name in folders if not name.startswith((".", "__pycache__")))
+            for file in filter(Path.is_file, (Path(parent, n) for n in names if not n.startswith("."))):
+                size += file.stat().st_size
+                if size > MAX_BYTES or len(files) >= MAX_FILES:
+                    raise UsageError(
+                        f"the skills are over {MAX_BYTES:,} bytes or {MAX_FILES:,} files, at "
+                        f"{file.relative_to(root)}; keep data out of their folders"
+                    )
+                files[str(file.relative_to(root))] = file.read_bytes()
+    return files

@@ -1,0 +1,65 @@
+"""The usual `Fleet` and `AsyncFleet`, for a fleet that lives on Ray."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator, Mapping
+from contextlib import ExitStack, asynccontextmanager, closing
+from pathlib import Path
+from typing import Any
+
+from reyn.api.blocking import Fleet
+from reyn.api.fleet import AsyncFleet
+from reyn.api.remote import RemoteHost
+from reyn.cluster import _link
+from reyn.cluster._bundle import pack
+from reyn.core.ports import Model
+from reyn.project.config import load_config
+from reyn.project.endpoints import expand
+from reyn.project.location import find_project
+
+
+@asynccontextmanager
+async def open_async_fleet(
+    project: str | Path | None = None,
+    *,
+    name: str | None = None,
+    address: str = "auto",
+    model: str | Model | None = None,
+    ray_options: Mapping[str, Any] | None = None,
+) -> AsyncIterator[AsyncFleet]:
+    """Reach the fleet called `name`, by default `store.fleet`, and start it from `project` if need be.
+
+    It is restarted if the project's files differ from those it runs, and goes on after it is closed here.
+    `ray_options` are options of the actor, such as `resources`; they apply when it is started.
+    """
+    root = find_project(project)
+    config = load_config(root, model if isinstance(model, str) else None)
+    own = name is None
+    name = expand(config.store_fleet) if name is None else name
+    bundle = await asyncio.to_thread(pack, root, config, name)
+    await asyncio.to_thread(_link.join, address)
+    with ExitStack() as stack:
+        if not own:  # history is read from the log that the reyn.yaml in `fleet.root` names
+            root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="reyn-client-"))).resolve()
+            bundle.unpack(root)
+        link = stack.enter_context(closing(_link.Link(name)))
+        await link.deploy(bundle, None if isinstance(model, str) else model, ray_options or {})
+        yield AsyncFleet(root, RemoteHost(link))
+
+
+def open_fleet(
+    project: str | Path | None = None,
+    *,
+    name: str | None = None,
+    address: str = "auto",
+    model: str | Model | None = None,
+    ray_options: Mapping[str, Any] | None = None,
+) -> Fleet:
+    """See `open_async_fleet`."""
+    return Fleet(open_async_fleet(project, name=name, address=address, model=model, ray_options=ray_options))
+
+
+def stop_fleet(name: str, *, address: str = "auto") -> bool:
+    """End the fleet's actor. Its log stays, and opening it again carries on. False if it was not running."""
+    _link.join(address)
+    return asyncio.run(_link.stop(name))

@@ -1,0 +1,179 @@
+"""All that is said to Ray: joining a cluster, and starting, reaching and stopping a fleet's actor."""
+
+import asyncio
+import logging
+import socket
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+from urllib.parse import urlsplit
+
+from msgspec import msgpack
+
+from reyn.api.remote import HostLost
+from reyn.cluster._actor import FleetActor
+from reyn.cluster._bundle import Bundle
+from reyn.core.ports import Model
+from reyn.core.registry import MAX_OPEN_CHAINS
+from reyn.errors import StoreError, UsageError
+
+NAMESPACE = "reyn"
+ABSENCE_SECONDS = 300  # how long a caller waits for a fleet to start or come back
+REPLACEMENT_SECONDS = 5  # how long a name may be free between an actor and one with newer files
+CLOSE_SECONDS = 30
+_PAUSE_SECONDS = 0.2
+
+# A fleet mostly waits, so it reserves no core. Every caller that waits for a chain holds one call open.
+_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "lifetime": "detached"}
+_FIXED = {"namespace": NAMESPACE, "max_restarts": -1, "max_concurrency": 3 * MAX_OPEN_CHAINS}
+_joining = threading.Lock()
+
+
+@cache
+def _ray() -> Any:
+    try:
+        import ray
+    except ImportError as error:
+        raise UsageError("a cluster needs Ray and psycopg: pip install 'reyn[ray]'") from error
+    return ray
+
+
+def join(address: str) -> None:
+    """Never starts a cluster. A process that has joined one stays with it."""
+    with _joining:
+        if _ray().is_initialized():
+            return
+        try:
+            if address != "auto":  # Ray itself would keep trying for minutes
+                parts = urlsplit(address if "://" in address else f"//{address}")
+                if not (parts.hostname and parts.port):
+                    raise ValueError("an address is HOST:PORT, or auto")
+                socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+            _ray().init(address, logging_level=logging.ERROR)
+        except (OSError, ValueError) as error:
+            raise UsageError(f"cannot join a Ray cluster at {address!r}: {error}; see `ray status`") from None
+
+
+def cores() -> int:
+    return int(_ray().cluster_resources().get("CPU", 0))
+
+
+async def _find(name: str) -> Any:
+    with suppress(ValueError):
+        return await asyncio.to_thread(_ray().get_actor, name, NAMESPACE)
+
+
+async def _end(actor: Any) -> None:
+    with suppress(
+        _ray().exceptions.RayActorError, TimeoutError
+    ):  # closing only saves the next start some time
+        await asyncio.wait_for(actor.close.remote(), CLOSE_SECONDS)
+    await asyncio.to_thread(_ray().kill, actor)
+
+
+async def stop(name: str) -> bool:
+    actor = await _find(name)
+    if actor is not None:
+        await _end(actor)
+    return actor is not None
+
+
+class Link:
+    """The transport of a `RemoteHost`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._actor: Any = None
+        self._created: Any = None  # an actor that is not detached lasts only as long as this handle
+        self._recovery: asyncio.Task[None] | None = None
+        self._problem = "Ray has not placed it; see `ray status`"
+
+    async def deploy(self, bundle: Bundle, model: Model | None, options: Mapping[str, Any]) -> None:
+        """Start the fleet, unless it runs with this bundle already."""
+        create = (
+            _ray()
+            .remote(FleetActor)
+            .options(**{**_OPTIONS, **options, **_FIXED}, name=self._name, get_if_exists=True)
+        )
+        with self._giving_up():
+            async with asyncio.timeout(ABSENCE_SECONDS):
+                while not await self._try_deploy(create, bundle, model):
+                    await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def _try_deploy(self, create: Any, bundle: Bundle, model: Model | None) -> bool:
+        actor = found = await _find(self._name)
+        if found is None:
+            actor = self._created = await asyncio.to_thread(create.remote, msgpack.encode(bundle), model)
+        try:
+            digest, problem = await actor.status.remote()
+        except _ray().exceptions.RayActorError as error:
+            if found is None and isinstance(error, _ray().exceptions.ActorDiedError):
+                raise
+            return False
+        if digest != bundle.digest:
+            await _end(actor)
+            return False
+        if problem:
+            # One that ran before keeps trying to reach its database.
+            if found is None or not isinstance(problem, StoreError):
+                await _end(actor)
+            raise problem
+        self._actor = actor
+        return True
+
+    async def __call__(self, request: bytes) -> bytes:
+        if self._actor is None:
+            if self._recovery is None or self._recovery.done():
+                self._recovery = asyncio.create_task(self._recover())
+            await asyncio.shield(self._recovery)
+        if (actor := self._actor) is None:
+            raise HostLost
+        pending = actor.call.remote(request)
+        try:
+            answer: bytes | None = await pending
+        except _ray().exceptions.RayActorError:
+            answer = None
+        except asyncio.CancelledError:
+            _ray().cancel(pending)
+            raise
+        if answer is None:
+            if self._actor is actor:
+                self._actor = None
+            raise HostLost
+        return answer
+
+    async def _recover(self) -> None:
+        seen = time.monotonic()
+        with self._giving_up():
+            async with asyncio.timeout(ABSENCE_SECONDS):
+                while time.monotonic() < seen + REPLACEMENT_SECONDS:
+                    if (actor := await _find(self._name)) is not None:
+                        with suppress(_ray().exceptions.RayActorError):
+                            _, problem = await actor.status.remote()
+                            if problem is None:
+                                self._actor = actor
+                                return
+                            self._problem = str(problem)
+                        seen = time.monotonic()
+                    await asyncio.sleep(_PAUSE_SECONDS)
+        raise StoreError(f"fleet {self._name} has been stopped; open it again to carry on")
+
+    def close(self) -> None:
+        if self._recovery:
+            self._recovery.cancel()
+
+    @contextmanager
+    def _giving_up(self) -> Iterator[None]:
+        try:
+            yield
+        except TimeoutError:
+            raise StoreError(
+                f"fleet {self._name} has not answered for {ABSENCE_SECONDS} s: {self._problem}"
+            ) from None
+        except _ray().exceptions.RayError as error:
+            raise StoreError(
+                f"Ray cannot run fleet {self._name}; is this release of reyn on every node? {error}"
+            ) from error

@@ -1,0 +1,223 @@
+import asyncio
+import fcntl
+import json
+import shutil
+from contextlib import nullcontext
+
+import pytest
+from click.testing import CliRunner
+
+from reyn import AsyncFleet, UsageError
+from reyn.api import batch
+from reyn.cli import cli
+from reyn.core.definitions import MAX_TEXT_BYTES
+from reyn.project.skills.lookup import BUNDLED
+from reyn.testing import ScriptedModel, phase_output
+from tests.support.batches import echo, read_rows, row_text, summaries, write_rows
+from tests.support.model_server import ModelServer
+from tests.support.team import assert_sound, events, project, run_until_killed
+
+ROWS = [f"row {number}" for number in range(12)]
+
+
+@pytest.fixture
+def root(tmp_path):
+    write_rows(tmp_path / "in.jsonl", ROWS)
+    return project(tmp_path)
+
+
+def echoing():
+    return ScriptedModel(lambda request: echo(request.messages))
+
+
+def story(root, output="out.jsonl", skill="summarize", **options):
+    return lambda fleet: batch.run_batch(
+        root, nullcontext([fleet]), skill, root / "in.jsonl", root / output, **options
+    )
+
+
+def run(root, model, **options):
+    async def main():
+        async with AsyncFleet.open(root, model=model) as fleet:
+            return await story(root, **options)(fleet)
+
+    return asyncio.run(main())
+
+
+def asked(root, **options):
+    """The rows that one more run shows to the model."""
+    model = echoing()
+    run(root, model, **options)
+    return [row_text(request.messages) for request in model.requests]
+
+
+def test_results_keep_the_input_order_while_rows_overtake_each_other(root):
+    finished, others_done = [], asyncio.Event()
+
+    async def answer(request):
+        if row_text(request.messages) == ROWS[0]:
+            await others_done.wait()
+        finished.append(row_text(request.messages))
+        if len(finished) == len(ROWS) - 1:
+            others_done.set()
+        return echo(request.messages)
+
+    assert run(root, ScriptedModel(answer), concurrency=2) == batch.BatchReport(12, 12, 0, 0)
+    assert finished[-1] == ROWS[0]
+    assert summaries(root / "out.jsonl") == ROWS
+    assert_sound(root)
+
+
+def test_only_so_many_rows_run_at_once_or_get_ahead_of_the_output(root, monkeypatch):
+    monkeypatch.setattr(batch, "READ_AHEAD", 2)
+    running, most, ahead = set(), [], []
+
+    async def answer(request):
+        running.add(row_text(request.messages))
+        most.append(len(running))
+        ahead.append(len(most) - len(read_rows(root / "out.jsonl")))
+        await asyncio.sleep(0.3 if len(most) == 1 else 0.01)
+        running.remove(row_text(request.messages))
+        return echo(request.messages)
+
+    run(root, ScriptedModel(answer), concurrency=2)
+    assert max(most) == 2
+    assert max(ahead) <= 4
+
+
+def test_a_bad_row_is_reported_with_its_line_and_stops_nothing(root):
+    lines = {
+        b'"good"': None,
+        b"bare text": "not one JSON value",
+        b'{"txet": "x"}': "'text' is a required property",
+        b'"caf\xe9"': "not UTF-8",
+        b'"%s"' % (b"x" * 3 * MAX_TEXT_BYTES): "longer than",
+        b"[" * 100 + b"]" * 100: "nested deeper",
+        b"[" * 100_000: "not one JSON value",
+        b'"\\ud800"': "not one JSON value",
+        b'{"text": "x", "n": 123456789012345678901234567890}': "64 bits",
+        b'"refuse"': "aborted",
+        b'{"text": "data"}': None,
+        b'{"type": "user_message", "data": {"text": "artifact"}}': None,
+    }
+    (root / "in.jsonl").write_bytes(b"\n".join(lines))
+    model = ScriptedModel(
+        lambda r: phase_output("abort") if row_text(r.messages) == "refuse" else echo(r.messages)
+    )
+    assert run(root, model).failed == 9
+    rows = read_rows(root / "out.jsonl")
+    assert [row["line"] for row in rows] == list(range(1, 13))
+    for row, problem in zip(rows, lines.values(), strict=True):
+        assert problem in row["error"] if problem else "error" not in row
+    assert list(filter(None, summaries(root / "out.jsonl"))) == ["good", "data", "artifact"]
+
+
+def test_a_file_saved_on_windows_is_the_same_batch(root):
+    texts = ["お茶", "a\u2028b", "same", "same"]
+    write_rows(root / "in.jsonl", texts)
+    assert asked(root) == texts
+    untidy = "\ufeff" + "\r\n \r\n".join(json.dumps(text, ensure_ascii=False) for text in texts)
+    (root / "in.jsonl").write_bytes(untidy.encode())
+    assert asked(root) == []
+    assert summaries(root / "out.jsonl") == texts
+    assert [row["line"] for row in read_rows(root / "out.jsonl")] == [1, 3, 5, 7]
+
+
+@pytest.mark.parametrize("commits", range(2, 12))
+def test_a_batch_killed_twice_does_each_row_once(root, commits):
+    assert run_until_killed(root, echoing(), story(root, concurrency=2), commits)
+    run_until_killed(root, echoing(), story(root, concurrency=2), commits)
+    answered = len(events(root, "llm_responded"))
+    assert len(asked(root)) == len(ROWS) - answered
+    assert summaries(root / "out.jsonl") == ROWS
+    assert len(events(root, "skill_started")) == len(ROWS)
+
+    async def nothing_is_left_to_show(fleet):
+        assert await fleet.resume() == []
+
+    run_until_killed(root, echoing(), nothing_is_left_to_show)
+    assert_sound(root)
+
+
+def test_running_again_reads_the_log_as_often_for_many_rows_as_for_few(tmp_path, monkeypatch):
+    from eventstore import Log
+
+    frames, reads = Log.frames, []
+    monkeypatch.setattr(Log, "frames", lambda *args: reads.append(1) or frames(*args))
+
+    def count(rows):
+        root = project(tmp_path / str(rows))
+        write_rows(root / "in.jsonl", map(str, range(rows)))
+        run(root, echoing())
+        (root / "out.jsonl").unlink()
+        reads.clear()
+        assert run(root, echoing()).reused == rows
+        return len(reads)
+
+    assert count(60) == count(3) > 0
+
+
+def test_edited_and_added_rows_are_run(root):
+    asked(root)
+    edited = [*ROWS[:3], "edited", *ROWS[4:], "added"]
+    write_rows(root / "in.jsonl", edited)
+    assert asked(root) == ["edited", "added"]
+    assert summaries(root / "out.jsonl") == edited
+
+
+def test_another_output_skill_model_or_agent_gets_no_old_result(root):
+    skill = shutil.copytree(BUNDLED / "summarize", root / "skills/summarize")
+    assert asked(root) == ROWS
+    assert asked(root, output="other.jsonl") == ROWS
+    with (skill / "phases/summarize.md").open("a") as file:
+        file.write("\nBe brief.\n")
+    assert asked(root) == ROWS
+    project(root, "reviewer", model="scripted/another")
+    assert asked(root) == ROWS
+    assert asked(root, agent="reviewer") == ROWS
+    assert asked(root) == []
+
+
+def test_failed_rows_are_run_again_only_on_request(root):
+    flaky = ScriptedModel(lambda r: OSError("down") if row_text(r.messages) == ROWS[5] else echo(r.messages))
+    assert run(root, flaky).failed == 1
+    assert asked(root) == []
+    assert run(root, flaky, retry_failed=True).failed == 1
+    assert asked(root, retry_failed=True) == [ROWS[5]]
+    assert run(root, flaky) == batch.BatchReport(12, 12, 0, 12)
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"output": "in.jsonl"}, "of their own"),
+        ({"output": "missing/out.jsonl"}, "cannot open"),
+        ({"agent": "nobody"}, "no agent 'nobody'"),
+        ({"skill": "nothing"}, "no skill 'nothing'"),
+        ({"concurrency": 0}, "from 1 to"),
+    ],
+)
+def test_a_mistake_in_the_request_stops_the_batch_and_loses_nothing(root, options, problem):
+    asked(root)
+    with pytest.raises(UsageError, match=problem):
+        run(root, echoing(), **options)
+    assert read_rows(root / "in.jsonl") == summaries(root / "out.jsonl") == ROWS
+
+
+def test_two_batches_cannot_share_an_output(root):
+    with (root / "out.jsonl").open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        with pytest.raises(UsageError, match="another batch"):
+            run(root, echoing())
+
+
+def test_the_command_names_bad_lines_and_fails(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.jsonl").write_text('"one"\n\n{\n"two"\n')
+    with ModelServer(lambda body: echo(body["messages"])) as server:
+        project(tmp_path, model="m", models={"m": {"model": "openai/m", "api_base": server.url}})
+        done = CliRunner().invoke(cli, "run summarize --batch in.jsonl -o out.jsonl --json")
+    assert done.exit_code == 1
+    assert "in.jsonl:3: the row is not one JSON value" in done.stderr
+    assert json.loads(done.stdout) == {"rows": 3, "written": 3, "failed": 1, "reused": 0}
+    assert summaries(tmp_path / "out.jsonl") == ["one", None, "two"]
