@@ -22,7 +22,7 @@ from actors._world import World
 
 if TYPE_CHECKING:
     from actors._runtime import Runtime
-    from actors._virtual import VirtualLoop
+    from actors._virtual import Stalled, VirtualLoop
 
 __all__ = [
     "Behaviour",
@@ -40,6 +40,7 @@ __all__ = [
     "Rejected",
     "Rules",
     "Runtime",
+    "Stalled",
     "Step",
     "StepFailed",
     "Table",
@@ -55,7 +56,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Reading a log needs neither asyncio nor pykka, which are slow to import."""
-    module = {"Runtime": "_runtime", "VirtualLoop": "_virtual"}.get(name)
+    module = {"Runtime": "_runtime", "Stalled": "_virtual", "VirtualLoop": "_virtual"}.get(name)
     if module is None:
         raise AttributeError(f"module 'actors' has no attribute {name!r}")
     return getattr(import_module(f"actors.{module}"), name)

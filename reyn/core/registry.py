@@ -13,6 +13,7 @@ from reyn.core.data import clip, dumps, storable
 from reyn.core.dates import timestamp
 from reyn.core.definitions import (
     DEFAULT_AGENT,
+    DEFAULT_ROLE,
     MAX_TEXT_BYTES,
     NAME,
     NAME_RULE,
@@ -63,7 +64,7 @@ def _admit(ctx: Ctx, agent: str, request_id: str) -> Events:
 
 def _default_if_needed(ctx: Ctx, *names: str) -> Events:
     if DEFAULT_AGENT in names and DEFAULT_AGENT not in ctx.view.agents:
-        yield ev.DefinitionChanged(Profile(DEFAULT_AGENT, "A helpful assistant.", timestamp(ctx.ts)))
+        yield ev.DefinitionChanged(Profile(DEFAULT_AGENT, DEFAULT_ROLE, timestamp(ctx.ts)))
 
 
 @decide.on(inputs.Say)

@@ -52,7 +52,8 @@ class SubSession(Value, frozen=True):
     persistent: bool
 
 
-class Agent(Struct, omit_defaults=True):
+class Agent(Struct):
+    # No omit_defaults: that goes by identity, so a grant read from the log would change the digest.
     profile: Profile
     id: int
     accounts: tuple[str, ...]  # the budgets that it draws on: its ancestors', then its own

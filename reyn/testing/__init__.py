@@ -1,5 +1,43 @@
-"""Tools for testing a team without a real model."""
+"""Tools for testing a team without a real model. Hypothesis strategies are in `reyn.testing.strategies`."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from reyn.core.definitions import Profile, Topology
 from reyn.testing._scripted import ScriptedModel, action, delegate, phase_output, silence, tool
 
-__all__ = ["ScriptedModel", "action", "delegate", "phase_output", "silence", "tool"]
+if TYPE_CHECKING:
+    from reyn.testing._replays import assert_replays
+    from reyn.testing._team import Played, Team, VirtualFleet
+    from reyn.testing._tree import Delegation
+
+__all__ = [
+    "Delegation",
+    "Played",
+    "Profile",
+    "ScriptedModel",
+    "Team",
+    "Topology",
+    "VirtualFleet",
+    "action",
+    "assert_replays",
+    "delegate",
+    "phase_output",
+    "silence",
+    "tool",
+]
+
+_HOMES = {
+    "Delegation": "_tree",
+    "Played": "_team",
+    "Team": "_team",
+    "VirtualFleet": "_team",
+    "assert_replays": "_replays",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """A scripted model needs none of these."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'reyn.testing' has no attribute {name!r}")
+    return getattr(import_module(f"reyn.testing.{_HOMES[name]}"), name)

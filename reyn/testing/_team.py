@@ -1,0 +1,167 @@
+"""A team on a virtual clock and a log in memory: the real runtime, with no folder and no waiting."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec import ValidationError, convert
+from msgspec.structs import replace
+
+from actors import VirtualLoop
+from eventstore import MemoryDisk, MemoryLog
+from reyn.api.fleet import AsyncFleet
+from reyn.api.host import Host
+from reyn.api.outside import Outside
+from reyn.api.results import Reply
+from reyn.core import topology
+from reyn.core.definitions import DEFAULT_AGENT, NAME, NAME_RULE, ModelSpec, Profile, Settings, Topology
+from reyn.core.inputs import Import
+from reyn.core.ports import Model
+from reyn.core.view import AnyDefinition, Registry
+from reyn.errors import UsageError
+from reyn.history import reader
+from reyn.project.config import load_config
+from reyn.project.location import find_project
+from reyn.project.sources import Sources
+from reyn.testing._tree import Delegation
+
+T = TypeVar("T")
+Record = dict[str, Any]
+
+EPOCH_SECONDS = 946_684_800  # 2000-01-01, when every virtual run begins
+_UNBOUNDED_WINDOW = 10**9
+
+
+class _Virtual(Outside):
+    def __init__(self, team: "Team", model: Model) -> None:
+        super().__init__(team.settings, model)
+        self._definitions = team.definitions
+
+    def wall_seconds(self) -> float:
+        return EPOCH_SECONDS + asyncio.get_running_loop().time()
+
+    def edits(self, view: Registry, *, strict: bool = False, after_op: bool = False) -> Import:
+        return Import(() if view.settings.models else (self.settings, *self._definitions))
+
+
+def _of_types(records: Iterable[Record], types: tuple[str, ...]) -> list[Record]:
+    return [record for record in records if not types or record["type"] in types]
+
+
+class VirtualFleet(AsyncFleet):
+    """`asyncio.sleep` and every time-out take no real time. Ops fail as `unavailable`."""
+
+    def __init__(self, outside: Outside) -> None:
+        self._outside, self._disk, self._chains = outside, MemoryDisk(segment_bytes=1 << 16), count(1)
+        super().__init__(Path(), self._new_host())
+
+    def _new_host(self) -> Host:
+        self.host = Host(MemoryLog(self._disk), self._outside, lambda: f"{next(self._chains):032x}")
+        return self.host
+
+    def events(self, *types: str) -> list[Record]:
+        """Those of the current branch, as `reyn events` gives them: all, or the ones of these types."""
+        return _of_types(reader.events(self.host.log), types)
+
+    async def restart(self, downtime_seconds: float = 0.0) -> None:
+        """Stop with whatever is in flight lost, stay down that long, then open the log and resume."""
+        await self.host.close()
+        await asyncio.sleep(downtime_seconds)
+        self._host = self._new_host()
+        await self.host.open()
+        await self.resume()
+
+
+@dataclass(frozen=True)
+class Played:
+    """How a delegation tree came out."""
+
+    reply: Reply
+    records: list[Record]
+
+    def events(self, *types: str) -> list[Record]:
+        return _of_types(self.records, types)
+
+    @property
+    def requests(self) -> list[Record]:
+        """The delegations that were delivered, with `from_agent`, `to_agent`, `depth` and `text`."""
+        return [event for event in self.events("agent_message_sent") if event["kind"] == "request"]
+
+
+class Team:
+    """Agents, topologies and limits. Each run starts from these afresh.
+
+    `limits` are fields of `Settings`, such as `max_agent_hops` and `chain_seconds`.
+    """
+
+    def __init__(
+        self, agents: Iterable[str | Profile], topologies: Iterable[Topology] = (), **limits: Any
+    ) -> None:
+        profiles = [Profile(agent) if isinstance(agent, str) else agent for agent in agents]
+        self.agents, self.topologies = tuple(profile.name for profile in profiles), tuple(topologies)
+        self.definitions: tuple[AnyDefinition, ...] = (*profiles, *self.topologies)
+        self._limits = limits
+        if isinstance(agents, str) or not self.agents or not all(map(NAME.match, self.agents)):
+            raise UsageError(f"a team needs a list of agents, each named with {NAME_RULE}")
+        for wired in self.topologies:
+            strangers = sorted(set(wired.members) - {DEFAULT_AGENT, *self.agents})
+            if problem := topology.problem(wired) or (strangers and f"{strangers[0]} is not an agent"):
+                raise UsageError(f"topology {wired.name}: {problem}")
+        if unknown := limits.keys() - Settings.__struct_fields__:
+            raise UsageError(f"there is no limit {min(unknown)}; see {', '.join(Settings.__struct_fields__)}")
+        try:
+            settings = convert(limits, Settings)
+        except ValidationError as error:
+            raise UsageError(f"a limit has the wrong type: {error}") from None
+        names = sorted({settings.model, *(profile.model for profile in profiles if profile.model)})
+        models = {name: ModelSpec(name, "scripted") for name in names} | settings.models
+        # A script reads the history as it was written: neither summarised nor put into JSON mode.
+        models = {
+            name: replace(spec, tool_mode="native", context_window=_UNBOUNDED_WINDOW)
+            for name, spec in models.items()
+        }
+        self.settings = replace(settings, models=models)
+
+    def __repr__(self) -> str:
+        limits = "".join(f", {name}={value!r}" for name, value in self._limits.items())
+        return f"Team({list(self.agents)}, {list(self.topologies)}{limits})"
+
+    @classmethod
+    def load(cls, project: str | Path | None = None, **limits: Any) -> "Team":
+        """A project's files as they stand, with `limits` in place of its own. Nothing there is written."""
+        root = find_project(project)
+        found = Sources(root, lambda line: None).edits(Registry(), strict=True).changed
+        profiles = [definition for definition in found if isinstance(definition, Profile)]
+        if not profiles:
+            raise UsageError(f"{root} has no agents; name the folder that holds .reyn/agents")
+        settings = load_config(root).settings(profile.model for profile in profiles if profile.model)
+        own = {name: getattr(settings, name) for name in Settings.__struct_fields__}
+        team = cls(profiles, [wired for wired in found if isinstance(wired, Topology)], **own | limits)
+        team.definitions, team._limits = found, limits
+        return team
+
+    def run(self, story: Callable[[VirtualFleet], Awaitable[T]], model: Model) -> T:
+        """Gives what `await story(fleet)` gives. Raises `actors.Stalled` if that would wait for ever."""
+
+        async def main() -> T:
+            fleet = VirtualFleet(_Virtual(self, model))
+            try:
+                await fleet.host.open()
+                return await story(fleet)
+            finally:
+                await fleet.host.close()
+
+        with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+            return runner.run(main())
+
+    def play(self, tree: Delegation) -> Played:
+        """Send the tree's first request as a user who answers no questions, and wait for the end."""
+
+        async def story(fleet: VirtualFleet) -> Played:
+            reply = await fleet.wait(await fleet.send(tree.agent, "task 1", interactive=False))
+            return Played(reply, fleet.events())
+
+        return self.run(story, tree.model())

@@ -1,0 +1,1 @@
+"""Seeded simulation of the whole runtime under faults. See docs/guarantees.md."""

@@ -1,0 +1,64 @@
+"""`python -m tests.simulation --seeds N` runs many seeds on all cores; `--seed S` tells the story of one."""
+
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+import click
+
+from tests.simulation.driver import Simulation
+from tests.simulation.seeds import run, run_seed, transcript
+
+BATCH = 25
+MAX_FAILURES_SHOWN = 20
+
+
+def run_batch(seeds):
+    counts, failures, started = Counter(), [], time.process_time()
+    for seed in seeds:
+        try:
+            counts += run_seed(seed)
+        except Exception as error:
+            failures.append(f"seed {seed}: {type(error).__name__}: {str(error)[:300]}")
+    return counts, failures, time.process_time() - started
+
+
+def table(counts):
+    rows = {
+        "seeds that ran clean": counts["seeds"],
+        "steps": counts["steps"],
+        "events": sum(number for name, number in counts.items() if name.startswith("event ")),
+        "model calls and ops started": counts["effects"],
+    }
+    rows |= {f"`{name[6:]}`": counts[name] for name in sorted(counts) if name.startswith("fault ")}
+    return "\n".join(["| what | count |", "|---|---:|", *(f"| {k} | {v:,} |" for k, v in rows.items())])
+
+
+@click.command()
+@click.option("--seeds", type=click.IntRange(1), default=1000, help="How many seeds to run.")
+@click.option("--first", type=int, default=0, help="The seed to begin with.")
+@click.option("--seed", type=int, help="Run this one seed and print its transcript.")
+def main(seeds, first, seed):
+    if seed is not None:
+        simulation = Simulation(seed)
+        try:
+            run(simulation)
+        finally:
+            print("\n".join(transcript(simulation)), flush=True)
+        return print(f"seed {seed} ran clean")
+    chosen = range(first, first + seeds)
+    counts, failed, seconds = Counter(), 0, 0.0
+    with ProcessPoolExecutor() as pool:
+        batches = (chosen[start : start + BATCH] for start in range(0, seeds, BATCH))
+        for more, failures, took in pool.map(run_batch, batches):
+            for failure in failures[: max(MAX_FAILURES_SHOWN - failed, 0)]:
+                print(failure, file=sys.stderr, flush=True)
+            counts, failed, seconds = counts + more, failed + len(failures), seconds + took
+    print(f"{table(counts)}\n\n{failed} failed; {seconds / seeds * 1000:.0f} ms of CPU time for each seed")
+    if failed:
+        sys.exit("see one with: make simulate SEED=<seed>")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,326 @@
+"""Reads one branch of a log as an auditor would, with books of its own, and stops at the first violation."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+
+from actors import Finished
+from reyn.core.definitions import Profile
+from tests.simulation.driver import require
+from tests.simulation.oracles import Member, Organisation
+
+ROUNDING_MS = 2
+_FILE_TOOLS = {"read": "read_file", "write": "write_file"}
+_POLICIES = {"exec": "exec", "web_fetch": "web.fetch", "mcp": "mcp", "python": "python.unsafe"}
+
+
+@dataclass(eq=False)
+class Request:
+    id: int
+    kind: str
+    agent: str
+    holder: str
+    parent: "Request | None" = None
+    depth: int = 0  # of the message that its agent is handling
+    restraints: frozenset = frozenset()
+    asked: list = field(default_factory=list)  # delegations and runs of this round, in order
+    waited_ms: int | None = None  # of counted time; None unless it waits for its round
+    calls: list = field(default_factory=list)  # tool calls that have no result yet
+    attempt: int = 0
+    op: object = None
+    admitted: bool = False
+    approved: bool = False
+    outcome: str | None = None
+
+
+class Audit:
+    """Each `on_<tag>` method takes the events with that tag."""
+
+    def __init__(self):
+        self.org = Organisation()
+        self.open = {}
+        self.turns = {}  # session -> the request that it last called a model for
+        self.questions = {}  # -> its request, and the actor that it holds up
+        self.request_ids = set()
+        self.extensions = Counter()
+        self.chain_calls = Counter()
+        self.always = False
+        self.accounts = {}  # model call -> the agent budgets that it draws on
+        self.unrepeatable = {}  # attempt -> op
+        self.finals = []
+        self.clock = 0
+
+    def read(self, steps):
+        for step in steps:
+            self.step = step
+            if step.clock != self.clock:
+                self._tick(step.clock - self.clock)
+            for self.seq, self.chain, event in step.walk():
+                if handler := getattr(self, f"on_{event.__struct_config__.tag}", None):
+                    handler(event)
+        return self
+
+    def require(self, holds, guarantee, *details):
+        if not holds:
+            require(False, guarantee, f"at event {self.seq}", *details)
+
+    # Requests and outcomes
+
+    def _get(self, number):
+        self.require(number in self.open, "one outcome", f"request {number} has ended already")
+        return self.open[number]
+
+    def _begin(self, kind, agent, event, parent=None, **fields):
+        request = self.open[self.seq] = Request(self.seq, kind, agent, event.to, parent, **fields)
+        if request_id := getattr(event, "request_id", ""):
+            self.require(request_id not in self.request_ids, "handled once", request_id)
+            self.request_ids.add(request_id)
+        return request
+
+    def _end(self, number, text):
+        request = self._get(number)
+        request.outcome = text
+        del self.open[number]
+        left = [r.id for r in self.open.values() if r.parent is request and r.kind != "session"]
+        self.require(not left, "one outcome", f"request {number} ended and left {left} behind")
+        self.questions = {n: q for n, q in self.questions.items() if q[0] is not request}
+        if request.parent is None:
+            self.finals.append(self.seq)
+
+    def on_step_failed(self, event):
+        self.require(False, "no step fails", event.error)
+
+    def on_user_message(self, event):
+        session = self.org.members[event.agent].sessions.get(event.to, frozenset())
+        self._begin("user", event.agent, event, restraints=session)
+
+    def on_final_reply(self, event):
+        self._end(event.task, event.text)
+
+    on_session_finished = on_final_reply
+
+    def on_request_cancelled(self, event):
+        self._end(event.task, "")
+
+    on_skill_completed = on_skill_failed = on_skill_aborted = on_request_cancelled
+
+    # Delegation
+
+    def _check_send(self, sender, to, depth):
+        limit = self.org.settings.max_agent_hops
+        self.require(depth == sender.depth + 1 <= limit, "hop limit", f"depth {depth} of {limit}")
+        self.require(to is None or self.org.may_send(sender.agent, to), "topology", sender.agent, "to", to)
+
+    def _passed_on(self, sender):
+        member = self.org.members[sender.agent]
+        bound = member.parent or any(isinstance(r, Member) for r in sender.restraints)
+        return sender.restraints | {member} if bound else sender.restraints
+
+    def on_agent_message_sent(self, event):
+        if event.kind == "response":
+            request = self._get(event.task)
+            self.require(event.to_agent == request.parent.agent, "pairing", "answered the wrong agent")
+            return self._end(event.task, event.text)
+        sender = self._get(event.task)
+        self._check_send(sender, event.to_agent, event.depth)
+        self._check_tool(sender, "delegate_to_agent")
+        restraints = self._passed_on(sender)
+        sender.asked.append(
+            self._begin("agent", event.to_agent, event, sender, depth=event.depth, restraints=restraints)
+        )
+
+    def on_agent_message_refused(self, event):
+        if event.reason == "topology":
+            self.require(not self.org.may_send(event.from_agent, event.to_agent), "topology", "bad refusal")
+        else:
+            depth = self.turns[self.step.actor].depth + 1
+            self.require(depth > self.org.settings.max_agent_hops, "hop limit", "bad refusal")
+
+    def on_chain_waiting(self, event):
+        request = self._get(event.task)
+        request.waited_ms = 0
+        request.depth += any(child.kind == "agent" for child in request.asked)
+
+    def on_chain_resolved(self, event):
+        request = self._get(event.task)
+        self.require(all(c.outcome is not None for c in request.asked), "wait for all", request.id)
+        self.require(len(event.responses) == len(request.asked), "wait for all", request.id)
+        for child, response in zip(request.asked, event.responses, strict=True):
+            if child.kind == "agent":
+                paired = (response.source, response.text) == (child.agent, child.outcome)
+                self.require(paired, "pairing", f"request {child.id} was not answered by", response)
+        request.asked, request.waited_ms = [], None
+
+    # Deadlines
+
+    def _counts(self, request):
+        held = {actor for _, actor in self.questions.values()}
+        return any(
+            c.kind == "agent" and c.outcome is None and c.waited_ms is None and c.holder not in held
+            for c in request.asked
+        )
+
+    def _tick(self, elapsed):
+        self.require(elapsed > 0, "deadlines", "the clock ran backwards")
+        self.clock += elapsed
+        limit = self.org.settings.chain_seconds * 1000
+        for request in self.open.values():
+            if request.waited_ms is not None and self._counts(request):
+                request.waited_ms += elapsed
+                late = 0 < limit < request.waited_ms - ROUNDING_MS
+                self.require(not late, "deadlines", f"request {request.id} is overdue")
+
+    def on_chain_timeout(self, event):
+        request = self._get(int(self.step.actor.rpartition("/")[2]))
+        due = 0 < self.org.settings.chain_seconds * 1000 <= request.waited_ms
+        self.require(due and self._counts(request), "deadlines", f"after only {request.waited_ms} ms")
+
+    def on_question_asked(self, event):
+        request = self._get(event.task)
+        self.questions[self.seq] = request, (request.parent if request.kind == "op" else request).holder
+
+    def on_question_answered(self, event):
+        self.require(event.question in self.questions, "one outcome", "the question was not open")
+        request, _ = self.questions.pop(event.question)
+        request.approved = event.text in ("once", "always")
+
+    # Models
+
+    def _limit(self, name, scope, base):
+        return base * (1 + self.extensions[name, scope])
+
+    def on_limit_extended(self, event):
+        settings = self.org.settings
+        self.extensions[event.limit, event.scope] += 1
+        if settings.on_limit == "interactive":
+            allowed = getattr(self.step.message, "text", "") == "yes"
+        else:
+            most = settings.auto_extend_times if settings.on_limit == "auto_extend" else 0
+            allowed = self.extensions[event.limit, event.scope] <= most
+        self.require(allowed, "limits", f"{event.limit} was extended without leave")
+
+    def on_llm_called(self, event):
+        request = self.turns[self.step.actor] = self._get(event.task)
+        self.require(not request.asked, "wait for all", f"request {request.id} called its model early")
+        self.require(not request.attempt, "handled once", "two calls are in flight for one request")
+        request.attempt = self.seq
+        member = self.org.members[request.agent]
+        self.accounts[self.seq] = [m.account for m in (member, *member.ancestors())]
+        self.chain_calls[self.chain] += 1
+        base = self.org.settings.max_calls_per_chain
+        most = self._limit("safety.loop.max_calls_per_chain", f"chain:{self.chain}", base)
+        self.require(self.chain_calls[self.chain] <= most, "limits", "too many calls in one chain")
+
+    def on_llm_responded(self, event):
+        request = self._get(event.task)
+        self.require(self.step.message.id == request.attempt, "stale results", self.step.message)
+        request.attempt = 0
+
+    on_llm_failed = on_llm_responded
+
+    def on_router_decided(self, event):
+        self.turns[self.step.actor].calls = list(event.calls)
+
+    def on_tool_returned(self, event):
+        self.turns[self.step.actor].calls.pop(0)
+
+    # The organisation
+
+    def _check_tool(self, request, tool, skill=None):
+        allowed = self.org.may_use([self.org.members[request.agent], *request.restraints], tool, skill)
+        self.require(allowed, "capabilities", request.agent, "used", skill or tool)
+
+    def on_definition_changed(self, event):
+        self.org.define(event.definition, self.seq)
+        self.always |= type(event.definition).__name__ == "Approvals"
+
+    def on_rewound(self, event):
+        self.always = event.kept.approvals is not None
+
+    def on_bindings_lifted(self, event):
+        self.org.members[event.agent].bindings.clear()
+
+    def on_definition_removed(self, event):
+        self.org.remove(event.key)
+
+    def on_agent_spawned(self, event):
+        request, parent, settings = (
+            self.turns[self.step.actor],
+            self.org.members[event.parent],
+            self.org.settings,
+        )
+        self._check_tool(request, "spawn_agent")
+        self.require(event.name not in self.org.members, "limits", "a name was taken over")
+        child = Member(Profile(event.name), self.seq, parent, request.restraints)
+        self.org.members[event.name] = child
+        children = sum(member.parent is parent for member in self.org.members.values())
+        for name, reached in (("max_children", children), ("max_depth", len(child.ancestors()))):
+            most = self._limit(f"safety.spawn.{name}", parent.scope, getattr(settings, name))
+            self.require(reached <= most, "limits", name)
+
+    def on_topology_created(self, event):
+        creator = self.org.members[event.creator]
+        self._check_tool(self.turns[self.step.actor], "create_topology")
+        inside = all(m is creator or m.below(creator) for m in map(self.org.members.get, event.members))
+        self.require(inside, "topology", "wired an agent outside its subtree")
+        self.org.wire(event)
+        self.org.agent_made.add(event.name)
+
+    def on_session_spawned(self, event):
+        sender = self._get(event.parent)
+        self._check_send(sender, None if event.to_agent == sender.agent else event.to_agent, event.depth)
+        self._check_tool(sender, "spawn_session")
+        narrowing = json.loads(sender.calls[0].arguments).get("narrowing", {})
+        restraints = self._passed_on(sender) | set(narrowing.get("tool_deny", ()))
+        self.org.members[event.to_agent].sessions[event.to] = restraints
+        self._begin("session", event.to_agent, event, sender, depth=event.depth, restraints=restraints)
+
+    # Skills and ops
+
+    def on_skill_started(self, event):
+        parent = self._get(event.parent) if event.parent else None
+        run = self._begin(
+            "run", event.agent, event, parent, restraints=parent.restraints if parent else frozenset()
+        )
+        self._check_tool(run, "run_skill", event.skill)
+        if parent and parent.kind not in ("run", "op"):
+            parent.asked.append(run)
+
+    def on_op_requested(self, event):
+        parent = self._get(event.parent)
+        self._begin("op", parent.agent, event, parent, restraints=parent.restraints, op=event.op)
+
+    def _op(self):
+        request = self._get(int(self.step.actor.rpartition("/")[2]))
+        self._check_attempt(request)
+        request.attempt = self.seq
+        return request
+
+    def _check_attempt(self, request):
+        message = self.step.message
+        self.require(type(message) is not Finished or message.id == request.attempt, "stale results", message)
+
+    def _admit(self, request):
+        op = request.op
+        if not request.admitted:
+            request.admitted = True
+            self._check_tool(request, _FILE_TOOLS.get(op.op, "exec" if op.kind == "python" else op.kind))
+            policy = self.org.settings.permissions.get(_POLICIES.get(op.kind), "allow")
+            allowed = policy == "allow" or (policy == "ask" and (request.approved or self.always))
+            self.require(allowed, "permissions", op.kind, "ran under the policy", policy)
+
+    def on_op_preparing(self, event):
+        request = self._op()
+        if event.stage == "plan":
+            self._admit(request)
+
+    def on_op_started(self, event):
+        request = self._op()
+        self._admit(request)
+        if event.kind in ("exec", "mcp", "python"):
+            self.unrepeatable[self.seq] = request.id
+
+    def on_op_completed(self, event):
+        if self.step.actor == self._get(event.task).holder:
+            self._check_attempt(self.open[event.task])
+        self._end(event.task, "")

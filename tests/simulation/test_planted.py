@@ -1,0 +1,173 @@
+"""The simulation must bite: with each of these faults planted in the runtime, some seed names the damage."""
+
+from itertools import count
+
+import pytest
+from msgspec.structs import replace
+
+from actors import Finished, Runtime
+from eventstore import _memory
+from reyn.core import capabilities, ledger, monitor, op, prompts, router, spawning, talk, tasks
+from reyn.core import events as ev
+from reyn.core.view import observe
+from reyn.history import rewind
+from tests.simulation.driver import Violation
+from tests.simulation.seeds import run_seed
+
+MAX_SEEDS = 400
+PLANTED = []
+
+
+def caught_as(guarantee):
+    def register(plant):
+        PLANTED.append(pytest.param(plant, guarantee, id=plant.__name__))
+
+    return register
+
+
+@caught_as("nothing acknowledged is lost")
+def acknowledge_before_sync(patch):
+    """Each frame is synced only when the next is written."""
+    write, sync = _memory._MemoryFile.write, _memory._MemoryFile.sync
+
+    def late_sync(file):
+        if file._inode not in file._disk._folders["wal"].cached.values():
+            sync(file)
+
+    def write_after_sync(file, offset, data):
+        file._inode.sync()
+        write(file, offset, data)
+
+    patch.setattr(_memory._MemoryFile, "sync", late_sync)
+    patch.setattr(_memory._MemoryFile, "write", write_after_sync)
+
+
+@caught_as("pairing")
+def match_responses_by_chain_id(patch):
+    """A response fills the first place that its chain has open, whichever request it answers."""
+    received = monitor.evolve[ev.AgentMessageReceived]
+
+    def by_chain(state, event, ctx):
+        ctx.message = replace(ctx.message, task=next(iter(state.waiting_on)))
+        received(state, event, ctx)
+
+    patch.setitem(monitor.evolve, ev.AgentMessageReceived, by_chain)
+
+
+@caught_as("wait for all")
+def synthesise_after_the_first_response(patch):
+    received = monitor.evolve[ev.AgentMessageReceived]
+
+    def impatient(state, event, ctx):
+        received(state, event, ctx)
+        state.waiting_on.clear()
+
+    patch.setitem(monitor.evolve, ev.AgentMessageReceived, impatient)
+
+
+@caught_as("hop limit")
+def hop_limit_off_by_one(patch):
+    beyond = spawning.beyond_hop_limit
+    patch.setattr(spawning, "beyond_hop_limit", lambda move: beyond(move._replace(depth=move.depth - 1)))
+
+
+@caught_as("topology")
+def let_a_pipeline_flow_backwards(patch):
+    permit = router.permit
+    patch.setattr(router, "permit", lambda view, a, b: permit(view, a, b) or permit(view, b, a))
+
+
+@caught_as("capabilities")
+def skip_the_parents_cap(patch):
+    gather = capabilities._gather
+
+    def orphaned(view, agent, grant):
+        parent, agent.parent = agent.parent, None
+        try:
+            return gather(view, agent, grant)
+        finally:
+            agent.parent = parent
+
+    patch.setattr(capabilities, "_gather", orphaned)
+
+
+@caught_as("at most once")
+def repeat_an_interrupted_exec(patch):
+    patch.setattr(op, "repeatable", lambda op: True)
+
+
+@caught_as("budgets")
+def forget_the_reservations_of_other_calls(patch):
+    room = ledger.room
+
+    def alone(ctx, *rest):
+        kept = ctx.view.kept
+        holds, kept.holds = kept.holds, {}
+        try:
+            return room(ctx, *rest)
+        finally:
+            kept.holds = holds
+
+    patch.setattr(ledger, "room", alone)
+
+
+@caught_as("budgets")
+def refund_on_rewind(patch):
+    def refund(kept, log, present, target):
+        kept.tokens, kept.usd, kept.holds = dict(target.kept.tokens), dict(target.kept.usd), {}
+
+    patch.setattr(rewind, "_settle_spend", refund)
+
+
+@caught_as("stale results")
+def accept_the_result_of_an_old_attempt(patch):
+    hear = talk.hear
+
+    def credulous(history, message, ctx, task):
+        if type(message) is Finished and history.call:
+            message = Finished(history.call.id, message.result)
+        return hear(history, message, ctx, task)
+
+    patch.setattr(talk, "hear", credulous)
+
+
+@caught_as("deadlines")
+def run_the_outer_clock_while_the_inner_one_runs(patch):
+    patch.setattr(tasks, "deadline", lambda task: task.since + task.left_ms if task.monitored else None)
+
+
+@caught_as("all work ends")
+def forget_queued_mail_after_a_restart(patch):
+    resume = Runtime.resume
+
+    def forgetful(runtime):
+        paused = not runtime.active
+        resume(runtime)
+        if paused:
+            runtime._mailed.clear()
+
+    patch.setattr(Runtime, "resume", forgetful)
+
+
+@caught_as("replay is identical")
+def read_something_that_is_not_in_the_log(patch):
+    calls = count()
+    patch.setattr(prompts, "working_on_it", lambda text: f"(working on it, {next(calls)})")
+
+
+@caught_as("handled once")
+def forget_request_ids(patch):
+    opened = observe[ev.UserMessage]
+
+    def without_receipt(view, event, ctx):
+        opened(view, replace(event, request_id=""), ctx)
+
+    patch.setitem(observe, ev.UserMessage, without_receipt)
+
+
+@pytest.mark.parametrize(("plant", "guarantee"), PLANTED)
+def test_a_planted_fault_is_caught(plant, guarantee, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=f"^{guarantee}: "):
+        for seed in range(MAX_SEEDS):
+            run_seed(seed)
