@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
@@ -17,13 +17,15 @@ from reyn.api.link import Link, Listener
 from reyn.api.outside import Folder
 from reyn.api.requests import AnyHost
 from reyn.core.ports import Model
-from reyn.errors import StoreError
+from reyn.errors import ReynError, StoreError
 from reyn.project.config import LOCAL_MODEL, Config, load_config
 from reyn.project.endpoints import expand
 from reyn.project.location import STATE, open_log, store_errors
 
 UNSHARED_SECONDS = 2.0  # how long a locked log may have no listener, as during a change of holder
 POLL_SECONDS = 0.02
+HAND_OVER_SECONDS = 5.0  # less than clients wait for a greeting
+UNREPEATABLE = frozenset({"exec", "mcp", "python"})
 
 
 class Greeting(Struct):
@@ -124,8 +126,23 @@ async def _hold(opening: Opening, config: Config, log: Log, path: Path) -> Host:
         return await serve_call(host, request)
 
     listener.start(msgpack.encode(Greeting(os.getpid(), None if given else config.model)), serve)
-    host.before_closing.push_async_callback(listener.stop)
+    host.before_closing.push_async_callback(_hand_over, host, listener)
     return host
+
+
+async def _hand_over(host: Host, listener: Listener) -> None:
+    """A successor cannot repeat a command or an MCP call, so those under way get a moment to end here."""
+    if not await listener.stop() or not host.runtime.active:
+        return
+    version = 0
+    with suppress(TimeoutError, ReynError):
+        async with asyncio.timeout(HAND_OVER_SECONDS):
+            while True:
+                now = await host.activity(version, None, None)
+                ops = (task.text for task in now.tasks if task.kind == "op" and task.status == "working")
+                if UNREPEATABLE.isdisjoint(ops):
+                    return
+                version = now.version
 
 
 async def host_of(

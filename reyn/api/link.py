@@ -65,11 +65,13 @@ class Listener:
 
         asyncio.get_running_loop().add_reader(self._socket, accept)
 
-    async def stop(self) -> None:
-        """Hang up on everyone. Those who call again wait until `remove`."""
+    async def stop(self) -> bool:
+        """Hang up. True if anyone was attached; those who call again wait until `remove`."""
         asyncio.get_running_loop().remove_reader(self._socket)
         await asyncio.sleep(0)  # a task must have begun to clean up after itself
+        attended = bool(self._tasks)
         await _end(*self._tasks)
+        return attended
 
     def remove(self) -> None:
         with suppress(OSError):

@@ -1,7 +1,6 @@
 """`reyn mcp serve`."""
 
 import signal
-from contextlib import suppress
 
 import click
 from click.core import ParameterSource
@@ -50,8 +49,7 @@ def serve(
     from reyn.mcp.serve import serve_http, serve_stdio
 
     if exposed:
-        with suppress(KeyboardInterrupt):
-            asyncio.run(serve_http(project_root(), model, note, exposed))
+        asyncio.run(serve_http(project_root(), model, note, exposed))
     else:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # the thread that reads stdin cannot be interrupted
         asyncio.run(serve_stdio(project_root(), model, note))

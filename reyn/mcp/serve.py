@@ -2,6 +2,7 @@
 
 import hmac
 import os
+import signal
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -41,9 +42,12 @@ async def serve_http(
         async with CallerFleet.open(root, model=model, notice=notice) as fleet:
             app = http_app(make_server(fleet), exposure)
             await fleet.resume()
-            notice(f"serving MCP at http://{exposure.name}:{listening.getsockname()[1]}/mcp")
             config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1)
-            await uvicorn.Server(config).serve([listening])
+            web = uvicorn.Server(config)
+            for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again, before we could close
+                signal.signal(number, lambda number, frame: setattr(web, "should_exit", True))
+            notice(f"serving MCP at http://{exposure.name}:{listening.getsockname()[1]}/mcp")
+            await web.serve([listening])
 
 
 def _listen(exposure: Exposure) -> socket.socket:

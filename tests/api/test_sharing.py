@@ -1,0 +1,227 @@
+"""Several fleets on one project."""
+
+import asyncio
+import os
+import signal
+import socket
+import stat
+import threading
+from contextlib import AsyncExitStack
+
+import pytest
+
+from eventstore import FileLog, PostgresLog
+from reyn import AsyncFleet, Fleet
+from reyn.api import connect, link, remote
+from reyn.errors import StoreError, UsageError
+from reyn.testing import ScriptedModel, phase_output, silence, tool
+from tests.support.postgres import Postgres
+from tests.support.sharing import SYNTHESIS, echo, last, process, skill, tell, three_agents, until
+from tests.support.team import assert_sound, events, project, reyn, state, write
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(remote, "WATCH_GRACE_SECONDS", 0.05)
+    monkeypatch.setattr(connect, "UNSHARED_SECONDS", 0.3)
+
+
+def opened(root, script=echo, notice=print):
+    model = script if isinstance(script, ScriptedModel) else ScriptedModel(script)
+    return AsyncFleet.open(root, model=model, notice=notice)
+
+
+@pytest.mark.parametrize("folder", ["short", "długa ścieżka " * 15])
+async def test_a_second_fleet_attaches_through_a_private_socket(tmp_path, folder):
+    root = project(tmp_path / folder, "a")
+    async with opened(root) as first, opened(root, silence) as second:
+        await second.create_agent("b")
+        assert (await second.ask("b", "one")).text == "you said one"
+        assert (await first.ask("b", "two")).text == "you said two"
+        mode = (root / ".reyn/host.sock").stat().st_mode
+        assert stat.S_ISSOCK(mode) and stat.S_IMODE(mode) == 0o600
+    assert not (root / ".reyn/host.sock").exists()
+    assert_sound(root)
+
+
+async def test_when_the_holder_closes_one_idle_client_finishes_its_work(tmp_path):
+    project(tmp_path, "a")
+    stuck, models = ScriptedModel(silence), [ScriptedModel(echo) for _ in range(4)]
+    async with AsyncExitStack() as clients:
+        async with opened(tmp_path, stuck) as holder:
+            chain_id = await holder.send("a", "hello")
+            fleets = [await clients.enter_async_context(opened(tmp_path, model)) for model in models]
+            await until(lambda: stuck.requests)
+        await until(lambda: events(tmp_path, "final_reply"))
+        assert {(await fleet.wait(chain_id)).text for fleet in fleets} == {"you said hello"}
+        for fleet in fleets:
+            await fleet.ask("a", "again")
+        assert sorted(len(model.requests) for model in models) == [0, 0, 0, 5]
+    assert_sound(tmp_path)
+
+
+async def test_a_holder_that_closes_lets_a_clients_command_end_first(tmp_path):
+    project(tmp_path, "a", permissions={"exec": "allow"})
+    script = {"a": [tool("exec", argv=["sh", "-c", "sleep 0.3; echo finished"]), silence]}
+    async with AsyncExitStack() as stack:
+        async with opened(tmp_path, script):
+            client = await stack.enter_async_context(opened(tmp_path))
+            chain_id = await client.send("a", "go")
+            await until(lambda: events(tmp_path, "exec_started"))
+        text = (await client.wait(chain_id)).text
+    assert "finished" in text and "outcome_unknown" not in text
+
+
+async def test_taking_over_from_a_passive_holder_starts_nothing(tmp_path):
+    project(tmp_path, "a")
+    async with opened(tmp_path, silence) as earlier:
+        chain_id = await earlier.send("a", "hello")
+    model = ScriptedModel(echo)
+    async with AsyncExitStack() as stack:
+        async with opened(tmp_path, model) as holder:
+            client = await stack.enter_async_context(opened(tmp_path, model))
+            await holder.create_agent("b")
+        await client.create_agent("c")
+        assert not (await client.wait(chain_id, timeout=0.2)).done
+        assert model.requests == []
+        await client.resume()
+        assert (await client.wait(chain_id)).text == "you said hello"
+
+
+async def test_a_client_that_leaves_does_not_end_its_work(tmp_path):
+    go = asyncio.Event()
+
+    async def slow(request):
+        await go.wait()
+        return "finished"
+
+    async with opened(project(tmp_path, "a"), slow) as holder:
+        async with opened(tmp_path) as client:
+            chain_id = await client.send("a", "hello")
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(client.wait(chain_id), 0.05)
+        go.set()
+        assert (await holder.wait(chain_id)).text == "finished"
+
+
+async def test_a_model_that_cannot_apply_is_named(tmp_path):
+    project(tmp_path)
+
+    async def told(model):
+        lines = []
+        async with AsyncFleet.open(tmp_path, model=model, notice=lines.append):
+            return "\n".join(lines)
+
+    async with AsyncFleet.open(tmp_path):
+        assert await told(None) == await told("scripted/model") == ""
+        assert f"model openai/other is not used while process {os.getpid()}" in await told("openai/other")
+        assert "the model given is not used" in await told(ScriptedModel(echo))
+
+
+async def test_an_oversized_request_is_refused_and_the_link_lasts(tmp_path):
+    async with opened(project(tmp_path, "a")), opened(tmp_path) as client:
+        for size in (1_000_001, link.MAX_REQUEST_BYTES):
+            with pytest.raises(UsageError, match="longer than 1000000 bytes"):
+                await client.send("a", "x" * size)
+        assert (await client.ask("a", "small")).done
+
+
+async def test_ops_and_commands_do_not_see_the_socket(tmp_path):
+    project(tmp_path, "a", permissions={"exec": "allow", "file.read": "allow", "file.write": "allow"})
+    path = str(tmp_path / ".reyn/host.sock")
+    look = tool("exec", argv=["sh", "-c", 'test -e "$0" && echo seen || echo hidden', path])
+    async with opened(tmp_path, {"a": [look, last, tool("delete_file", path=path), last]}) as fleet:
+        assert "hidden" in (await fleet.ask("a", "look")).text
+        assert "protected" in (await fleet.ask("a", "tidy up")).text
+        assert os.path.exists(path)
+
+
+async def test_a_holder_that_takes_no_clients_is_refused_as_locked(tmp_path):
+    project(tmp_path, "a")
+    with FileLog(tmp_path / ".reyn"), pytest.raises(StoreError, match="takes no clients"):
+        async with opened(tmp_path):
+            pass
+
+
+async def test_a_folder_that_cannot_hold_the_socket_is_used_unshared(tmp_path):
+    (project(tmp_path, "a") / ".reyn/host.sock").mkdir()
+    lines = []
+    async with opened(tmp_path, notice=lines.append) as fleet:
+        assert (await fleet.ask("a", "hello")).done
+    assert "no other process can share" in lines[0]
+
+
+async def test_a_holder_that_never_greets_is_an_error_with_exit_code_3(tmp_path, monkeypatch):
+    monkeypatch.setattr(link, "GREETING_SECONDS", 0.05)
+    monkeypatch.chdir(project(tmp_path, "a"))
+    with FileLog(tmp_path / ".reyn"), socket.socket(socket.AF_UNIX) as deaf:
+        deaf.bind(".reyn/host.sock")
+        deaf.listen()
+        with pytest.raises(StoreError, match="does not answer") as caught:
+            async with opened(tmp_path):
+                pass
+    assert caught.value.exit_code == 3
+
+
+def test_clients_of_a_real_chat_work_beside_it_and_outlive_it(tmp_path, monkeypatch):
+    root, elsewhere, hold = tmp_path / "project", tmp_path / "elsewhere", threading.Event()
+    skill(elsewhere, "mine", ops=[])
+    write(elsewhere, "skills/mine/phases/work.md", "---\ntype: phase\nname: work\ninput: nothing\n---\nGo.\n")
+    monkeypatch.chdir(elsewhere)
+    with three_agents(root, hold) as server, process(root, "chat", "clerk") as chat:
+        assert tell(chat, "say ready") == "ready"
+        assert reyn(root, "agent", "new", "extra").returncode == 0
+        with Fleet.open(root) as second:
+            with pytest.raises(UsageError, match="nothing"):  # the host has read the client's folder
+                second.run("skills/mine", "go")
+            chain_id = second.send("lead", "compare them")
+            assert server.blocked.acquire(timeout=60)
+            chat.kill()
+            chat.wait()
+            hold.set()
+            assert second.wait(chain_id).text == SYNTHESIS
+    assert "extra" in state(root)["agents"]
+    assert len([e for e in events(root, "final_reply") if e["chain_id"] == chain_id]) == 1
+    assert_sound(root)
+
+
+def test_a_suspended_holder_fails_calls_until_it_is_back_or_gone(tmp_path, monkeypatch):
+    monkeypatch.setattr(link, "SILENCE_SECONDS", 1.0)
+    monkeypatch.setattr(link, "GREETING_SECONDS", 1.0)
+    with three_agents(tmp_path), process(tmp_path, "chat", "clerk") as chat:
+        assert tell(chat, "say ready") == "ready"
+        with Fleet.open(tmp_path) as second:
+            chat.send_signal(signal.SIGSTOP)
+            os.waitpid(chat.pid, os.WUNTRACED)
+            with pytest.raises(StoreError, match="does not answer"):
+                second.questions()
+            chat.kill()
+            chat.wait()
+            assert second.ask("clerk", "say back").text == "back"
+
+
+async def test_a_skill_path_is_taken_from_the_clients_folder(tmp_path, monkeypatch):
+    skill(tmp_path / "elsewhere", "mine")
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    root, done = project(tmp_path / "project"), phase_output("finish", "user_message", {"text": "done"})
+    async with opened(root, lambda request: done), opened(root) as client:
+        assert (await client.run("skills/mine", "go")).data == {"text": "done"}
+        with pytest.raises(UsageError, match="no skill"):
+            await client.run("skills/absent", "go")
+
+
+@pytest.mark.cluster
+async def test_a_postgresql_log_is_shared_here_and_locked_if_held_elsewhere(tmp_path, monkeypatch):
+    with Postgres() as database:
+        monkeypatch.setenv("DATABASE", database.url)
+        project(tmp_path, "a", store={"url": "${DATABASE}"})
+        with PostgresLog(database.url, "default"), pytest.raises(StoreError, match="another machine"):
+            async with opened(tmp_path):
+                pass
+        async with AsyncExitStack() as stack:
+            async with opened(tmp_path, silence):
+                client = await stack.enter_async_context(opened(tmp_path))
+                chain_id = await client.send("a", "hello")
+            assert (await client.wait(chain_id)).text == "you said hello"

@@ -1,0 +1,105 @@
+"""Agents that use MCP servers."""
+
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from reyn import Fleet
+from reyn.testing import ScriptedModel, action
+from tests.support.sharing import last
+from tests.support.team import assert_sound, events, project, write
+
+SERVER = str(Path(__file__).parents[1] / "support" / "mcp_server.py")
+HUNDRED = """
+from mcp.server.mcpserver import MCPServer
+server = MCPServer("many", log_level="ERROR")
+def tool(wanted_colour: str) -> str:
+    return wanted_colour
+for number in range(100):
+    server.add_tool(tool, name=f"tool{number}", description="A long account of this tool. " * 20)
+server.run()
+"""
+
+
+def team(root, servers, policy="allow", **more):
+    return project(root, "a", mcp={"servers": servers}, permissions={"mcp": policy}, **more)
+
+
+def stdio(name):
+    return {"command": sys.executable, "args": [SERVER, name]}
+
+
+def uses(*calls):
+    """An agent that makes one call for each message, and replies with its result."""
+    return ScriptedModel({"a": [turn for call in calls for turn in (call, last)]})
+
+
+def test_twin_tools_are_both_reachable_and_a_server_that_dies_is_an_error_and_restarts(tmp_path):
+    team(tmp_path, {"one": stdio("first"), "two": stdio("second")})
+    model = uses(*map(action, ("mcp__one__about", "mcp__two__about", "mcp__one__die", "mcp__one__about")))
+    with Fleet.open(tmp_path, model=model) as fleet:
+        one, two, died, again = (fleet.ask("a", "go").text for _ in range(4))
+    assert "first" in one and "second" in two and "first" in again
+    assert "went away during the call" in died and "out of cheese" in died
+    assert len(events(tmp_path, "mcp_started")) == len(events(tmp_path, "mcp_completed")) == 4
+    assert_sound(tmp_path)
+
+
+def test_a_hundred_tools_are_listed_by_name_and_a_schema_comes_when_needed(tmp_path):
+    team(tmp_path, {"many": {"command": sys.executable, "args": [str(write(tmp_path, "many.py", HUNDRED))]}})
+    model = uses(action("mcp__many__tool99"), action("mcp__many__tool99", wanted_colour="teal"))
+    with Fleet.open(tmp_path, model=model) as fleet:
+        assert "wanted_colour" in fleet.ask("a", "guess").text
+        assert "teal" in fleet.ask("a", "again").text
+    prompt = json.dumps([model.requests[0].messages, model.requests[0].tools])
+    [line] = [line for line in model.requests[0].messages[0]["content"].splitlines() if "tool99" in line]
+    assert len(line) < 1000 and "wanted_colour" not in prompt and "long account" not in prompt
+    assert len(events(tmp_path, "mcp_started")) == 1
+
+
+def test_the_policy_and_capabilities_gate_each_call(tmp_path):
+    team(tmp_path, {"one": stdio("first")}, "ask")
+    write(tmp_path, ".reyn/capability_profiles/closed.yaml", {"name": "closed", "mcp_deny": ["one"]})
+    model = uses(*[action("mcp__one__echo", text="echoed")] * 3)
+    with Fleet.open(tmp_path, model=model) as fleet:
+        assert "permissions.mcp" in fleet.ask("a", "unattended", interactive=False).text
+        blocked = fleet.wait(fleet.send("a", "attended"))
+        assert events(tmp_path, "mcp_started") == []
+        assert "echoed" in fleet.wait(fleet.answer(blocked.questions[0].id, "always")).text
+        wiring = {"name": "t", "kind": "network", "members": ["a"], "profiles": {"a": "closed"}}
+        write(tmp_path, ".reyn/topologies/t.yaml", wiring)
+        assert "denied by" in fleet.ask("a", "narrowed").text
+    assert "mcp__one" in model.requests[0].messages[0]["content"]
+    assert "mcp__one" not in model.requests[-1].messages[0]["content"]
+    assert len(events(tmp_path, "mcp_started")) == 1
+
+
+@pytest.fixture
+def remote(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        command = [sys.executable, SERVER, "remote", str(listening.fileno())]
+        with subprocess.Popen(command, cwd=tmp_path, pass_fds=[listening.fileno()]) as server:
+            yield f"http://127.0.0.1:{listening.getsockname()[1]}/mcp"
+            server.kill()
+
+
+def test_every_http_request_names_the_agent(tmp_path, remote, monkeypatch):
+    monkeypatch.setenv("REMOTE_WORD", "right")
+    entry = {"url": remote, "headers": {"Authorization": "Bearer ${REMOTE_WORD}"}}
+    team(tmp_path, {"far": entry}, agent={"id": "reyn/acme/reviewer"})
+    with Fleet.open(tmp_path, model=uses(action("mcp__far__echo", text="echoed"))) as fleet:
+        assert "echoed" in fleet.ask("a", "go").text
+    requests = [json.loads(line) for line in (tmp_path / "requests.jsonl").read_text().splitlines()]
+    assert len(requests) > 1 and {r.get("x-reyn-agent-id") for r in requests} == {"reyn/acme/reviewer"}
+
+
+def test_a_server_that_cannot_start_is_a_warning_and_the_agent_still_works(tmp_path):
+    team(tmp_path, {"gone": {"command": str(tmp_path / "no-such-program")}})
+    lines = []
+    with Fleet.open(tmp_path, model=ScriptedModel({"a": ["one", "two"]}), notice=lines.append) as fleet:
+        assert [fleet.ask("a", "go").text for _ in range(2)] == ["one", "two"]
+    assert len(lines) == 1 and "mcp.servers.gone" in lines[0]
