@@ -185,7 +185,10 @@ class Runtime(Generic[V]):
         stirred = list(self.world.ctx.stirred)
         self.world.ctx.stirred.clear()
         if self.active:
-            self._reconcile(stirred)
+            try:
+                self._reconcile(stirred)
+            except Exception as error:  # or whoever waits for that work would wait for ever
+                self._fail(error)
         for reply, outcome in replies:
             reply(outcome)
         if steps:
