@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: test demo lint test-model test-node test-browser test-cluster test-soak simulate bench
+.PHONY: test demo lint test-model test-node test-browser test-cluster test-soak simulate bench bench-cluster
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -48,3 +48,6 @@ simulate: $(TEST)
 
 bench: .venv/.with-testing
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+bench-cluster: $(TEST) .venv/.with-ray
+	sh tests/cluster/isolated.sh $(BIN)/python -m benchmarks.batch $(ARGS)

@@ -6,11 +6,14 @@ from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from functools import wraps
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from reyn.api.fleet import AsyncFleet, to_stderr
 from reyn.core.ports import Model
 from reyn.errors import UsageError
+
+if TYPE_CHECKING:
+    from reyn.history import History
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -51,6 +54,10 @@ class Fleet:
         """See `AsyncFleet.open`."""
         return cls(AsyncFleet.open(project, model=model, notice=notice))
 
+    @property
+    def history(self) -> "History":
+        return self._fleet.history
+
     def close(self) -> None:
         """Unfinished work stays in the log, and goes on when the project is next resumed."""
         if not self._closed:
@@ -80,10 +87,12 @@ class Fleet:
 
     ask = _blocking(AsyncFleet.ask)
     run = _blocking(AsyncFleet.run)
+    run_batch = _blocking(AsyncFleet.run_batch)
     send = _blocking(AsyncFleet.send)
     start = _blocking(AsyncFleet.start)
     wait = _blocking(AsyncFleet.wait)
     resume = _blocking(AsyncFleet.resume)
+    running = _blocking(AsyncFleet.running)
     questions = _blocking(AsyncFleet.questions)
     answer = _blocking(AsyncFleet.answer)
     cancel = _blocking(AsyncFleet.cancel)
@@ -101,6 +110,7 @@ class Fleet:
     forget = _blocking(AsyncFleet.forget)
     revoke = _blocking(AsyncFleet.revoke)
     rewind = _blocking(AsyncFleet.rewind)
+    rerun = _blocking(AsyncFleet.rerun)
 
 
 async def _end_other_tasks() -> None:

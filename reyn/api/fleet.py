@@ -3,14 +3,14 @@
 import asyncio
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import json
 
 from reyn.api.connect import connect
-from reyn.api.host import Host
+from reyn.api.requests import AnyHost
 from reyn.api.results import Activity, Message, Reply
 from reyn.core import inputs
 from reyn.core.definitions import DEFAULT_AGENT, Note, Profile, Topology, TopologyKind
@@ -20,6 +20,11 @@ from reyn.errors import AnswerNeeded, ReynError, UsageError
 from reyn.history.rewind import RewindReport
 from reyn.project.location import find_project
 
+if TYPE_CHECKING:  # a chat needs none of these, and should start quickly
+    from reyn.api.batch import BatchReport, RowResult
+    from reyn.history import History
+    from reyn.history.rerun import Rerun
+
 
 def to_stderr(line: str) -> None:
     print("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in line), file=sys.stderr)
@@ -28,7 +33,7 @@ def to_stderr(line: str) -> None:
 class AsyncFleet:
     """Use it on the loop that opened it. Once a method has returned, what it did is durable."""
 
-    def __init__(self, root: Path, host: Host) -> None:
+    def __init__(self, root: Path, host: AnyHost) -> None:
         self.root, self._host = root, host
 
     @classmethod
@@ -39,7 +44,7 @@ class AsyncFleet:
         *,
         model: str | Model | None = None,
         notice: Callable[[str], None] = to_stderr,
-    ) -> AsyncIterator["AsyncFleet"]:
+    ) -> AsyncIterator[Self]:
         """Opening starts nothing; unfinished work goes on with the first message, run, answer or `resume`.
 
         `model` is a class or litellm name, or a function such as `reyn.testing.ScriptedModel`.
@@ -50,6 +55,13 @@ class AsyncFleet:
             yield cls(root, host)
         finally:
             await host.close()
+
+    @property
+    def history(self) -> "History":
+        """Everything that only reads: state, events, cost, traces, replay, export."""
+        from reyn.history import History
+
+        return History(self.root)
 
     async def ask(
         self,
@@ -81,6 +93,32 @@ class AsyncFleet:
         """Run a skill, by name or path, on text, on data or on `{"type", "data"}`. Raises like `ask`."""
         chain_id = await self.start(skill, input, agent=agent, interactive=interactive, request_id=request_id)
         return json.decode(_finished(await self.wait(chain_id, timeout=timeout)).text, type=Artifact)
+
+    async def run_batch(
+        self,
+        skill: str,
+        inputs: str | Path,
+        output: str | Path,
+        *,
+        agent: str = DEFAULT_AGENT,
+        concurrency: int = 32,
+        retry_failed: bool = False,
+        on_row: "Callable[[RowResult, BatchReport], None]" = lambda row, report: None,
+    ) -> "BatchReport":
+        """Run a skill on each line of a JSON Lines file. After a kill, the same call does what is left."""
+        from reyn.api.batch import run_batch
+
+        return await run_batch(
+            self.root,
+            nullcontext([self]),
+            skill,
+            inputs,
+            output,
+            agent=agent,
+            concurrency=concurrency,
+            retry_failed=retry_failed,
+            on_row=on_row,
+        )
 
     async def send(self, agent: str, text: str, *, interactive: bool = True, request_id: str = "") -> str:
         """`ask` without the wait. Gives the chain's id. `agent` may be `agent/session`."""
@@ -127,6 +165,10 @@ class AsyncFleet:
     async def resume(self) -> list[str]:
         """Carry on with unfinished work. Gives the chains that have work left or messages not yet shown."""
         return await self._host.resume()
+
+    async def running(self) -> bool:
+        """Whether work is being carried out, by this process or another that shares the project."""
+        return await self._host.running(None)
 
     async def questions(self) -> list[Message]:
         return (await self.activity()).questions
@@ -199,6 +241,12 @@ class AsyncFleet:
     async def rewind(self, seq: int, *, keep_files: bool = False, dry_run: bool = False) -> RewindReport:
         """Move the project to how it stood at `seq`. Work that was unfinished then waits for `resume`."""
         return await self._host.rewind(seq, keep_files, dry_run)
+
+    async def rerun(self, chain: str) -> "Rerun":
+        """Rewind to just before a chain and send its message again. Gives both answers, cost and time."""
+        from reyn.history.rerun import rerun
+
+        return await rerun(self, chain)
 
 
 def _finished(reply: Reply) -> Reply:
