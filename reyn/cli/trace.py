@@ -93,7 +93,7 @@ def trace_command(chain: str | None, every: bool, html: Path | None, otlp: str |
 
             html.write_text(page(read_steps(RULES, log, spans), roots), encoding="utf-8")
             note(f"wrote {html}")
-    if otlp:
+    if otlp is not None:
         from reyn.history.otlp import send
 
         note(f"sent {send(roots, otlp)} spans")
