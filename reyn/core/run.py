@@ -60,7 +60,7 @@ def _decide(state: Run, message: Any, ctx: Ctx) -> Events:
             if completion := (yield from _hear(state, message, ctx, task)):
                 yield from _judge(state, completion, ctx)
         elif isinstance(message, ev.SkillEnded):
-            yield from _leave_embedded(state, message)
+            yield from _leave_embedded(state, message, ctx)
         elif type(message) is not ev.QuestionAnswered:
             if type(message) is ev.SkillStarted:
                 if message.skill not in ctx.view.skills:
@@ -86,6 +86,10 @@ def _hear(state: Run, message: Any, ctx: Ctx, task: Task) -> Steps:
         raise Refusal(refusal.code, text) from None
 
 
+def _run_ids(state: Run, ctx: Ctx) -> tuple[str, str]:
+    return tasks.run_id(state.task), tasks.enclosing_run(ctx.view, ctx.view.tasks[state.task].parent)
+
+
 def _limit(state: Run, ctx: Ctx, task: Task, name: str, base: int, needed: int, ask: bool = True) -> Events:
     scope = f"{THIS_CHAIN}:{tasks.run_id(task.id)}:{state.node}"
     yield from checkpoint(ctx, task, f"safety.loop.{name}", scope, base, needed, ask=ask)
@@ -97,7 +101,7 @@ def _move(state: Run, ctx: Ctx, task: Task) -> Events:
     if node != END and not state.entered:
         visit = state.visits.get(node, 0) + 1
         yield from _limit(state, ctx, task, "max_phase_visits", ctx.view.settings.max_phase_visits, visit)
-        yield ev.PhaseStarted(node, visit)
+        yield ev.PhaseStarted(node, visit, *_run_ids(state, ctx))
     if node.startswith("@"):
         yield from launch(ctx, task, node[1:], state.artifact, ctx.actor)
         raise Wait
@@ -200,14 +204,14 @@ def _follow(state: Run, decision: ev.PhaseDecided, ctx: Ctx, task: Task) -> Even
             dumps({"op_results": [op_report(tool_name(op), result) for op, result in done]})
         )
     elif decision.artifact:
-        yield ev.PhaseCompleted(state.node, decision.next_phase, decision.artifact)
+        yield ev.PhaseCompleted(state.node, decision.next_phase, decision.artifact, *_run_ids(state, ctx))
     elif decision.control == "rollback":
         yield ev.PhaseRolledBack(state.node, decision.reason)
     else:
         yield ev.SkillAborted(task.reply_to, *tasks.run_fields(ctx.view, task), decision.reason)
 
 
-def _leave_embedded(state: Run, end: ev.SkillEnded) -> Events:
+def _leave_embedded(state: Run, end: ev.SkillEnded, ctx: Ctx) -> Events:
     if not isinstance(end, ev.SkillCompleted):
         text, code = tasks.run_report(end)
         raise Refusal(code, text)
@@ -217,7 +221,7 @@ def _leave_embedded(state: Run, end: ev.SkillEnded) -> Events:
         artifact = accept(
             skill, (skill.final_output,) if target == END else skill.phases[target].inputs, artifact
         )
-    yield ev.PhaseCompleted(state.node, target, artifact)
+    yield ev.PhaseCompleted(state.node, target, artifact, *_run_ids(state, ctx))
 
 
 def _work(state: Run, ctx: Ctx) -> Sequence[Effect | Timer]:

@@ -3,6 +3,7 @@ properties:
   answer: {type: string, minLength: 1}
   citations:
     type: array
+    maxItems: 20
     items:
       type: object
       properties:

@@ -1,7 +1,7 @@
 type: object
 properties:
   brief: {type: string}
-  text: {type: string, minLength: 1}
+  draft: {type: string, minLength: 1}
   revisions: {type: integer, minimum: 0}
-required: [brief, text, revisions]
+required: [brief, draft, revisions]
 additionalProperties: false
