@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 import click
 
 import reyn
-from reyn.cli.common import json_option, model_option, note, project_root, shared_options
+from reyn.cli.common import is_number, json_option, model_option, note, project_root, shared_options
 from reyn.cli.follow import follow, show_json, show_text
 from reyn.core.definitions import DEFAULT_AGENT
 from reyn.errors import AnswerNeeded, UsageError
 
 MAX_LINE_BYTES = 16 * 1024 * 1024
+
+Show = Callable[["reyn.Message"], None]
 
 no_input_option = click.option("--no-input", is_flag=True, help="Ask nothing; deny what needs approval.")
 
@@ -35,13 +37,12 @@ def chat_command(agent: str, message: str | None, model: str | None, no_input: b
     texts = _piped_lines() if message is None else [argument_text(message)]
     show, failed = show_json if as_json else show_text, False
     with reyn.Fleet.open(project_root(), model=model, notice=note) as fleet:
-        try:
-            _finish(fleet, fleet.resume(), show, interactive=not no_input)
-        except AnswerNeeded as waiting:  # an old question does not hold up a new message
-            note(f"earlier work is {waiting}")
+        elsewhere = _catch_up(fleet, agent, show, interactive=not no_input)
         for text in texts:
             chain_id = fleet.send(agent, text, interactive=not no_input)
             failed |= follow(fleet, chain_id, show=show, interactive=not no_input).failed
+        if elsewhere and any(task.chain_id in elsewhere for task in fleet.activity().tasks):
+            note("other agents have unfinished work; `reyn resume` finishes it")
     sys.exit(int(failed))
 
 
@@ -67,8 +68,10 @@ def resume_command(model: str | None, as_json: bool) -> None:
 def answer_command(words: tuple[str, ...], model: str | None, as_json: bool) -> None:
     """Answer the open question ID and carry on. With only one question open, ID may be left out."""
     question = None
-    if len(words) > 1:
-        question, words = click.INT.convert(words[0], None, None), words[1:]
+    if is_number(words[0]):
+        if len(words) == 1:
+            raise UsageError(f"give the answer after the question's id: reyn answer {words[0]} TEXT")
+        question, words = int(words[0]), words[1:]
     with reyn.Fleet.open(project_root(), model=model, notice=note) as fleet:
         chain_id = fleet.answer(question, argument_text(" ".join(words)))
         chains = dict.fromkeys([chain_id, *fleet.resume()])
@@ -100,10 +103,21 @@ def _piped_lines() -> Iterator[str]:
             yield text
 
 
-def _finish(
-    fleet: reyn.Fleet, chains: Iterable[str], show: Callable[[reyn.Message], None], *, interactive: bool
-) -> bool:
-    """True if any ended in an error. A chain that waits for an answer does not keep the others from ending."""
+def _catch_up(fleet: reyn.Fleet, agent: str, show: Show, *, interactive: bool) -> set[str]:
+    """Carry on with all earlier work, and see `agent`'s to its end. Gives the chains of the others."""
+    before = fleet.activity()
+    owners = {task.chain_id: task.agent for task in reversed(before.tasks)}
+    owners |= {message.chain_id: message.owner for message in before.messages}
+    chains = fleet.resume()
+    try:
+        _finish(fleet, (c for c in chains if owners.get(c) == agent), show, interactive=interactive)
+    except AnswerNeeded as waiting:  # an old question does not hold up a new message
+        note(f"earlier work is {waiting}")
+    return {chain_id for chain_id in chains if owners.get(chain_id) != agent}
+
+
+def _finish(fleet: reyn.Fleet, chains: Iterable[str], show: Show, *, interactive: bool) -> bool:
+    """True if any ended in an error. One that waits for an answer does not hold up the others."""
     failed, waiting = False, None
     for chain_id in chains:
         try:

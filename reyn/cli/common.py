@@ -34,6 +34,11 @@ def say_json(value: Any) -> None:
     click.echo(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", json.encode(value).decode()))
 
 
+def is_number(text: str) -> bool:
+    """Whether it could be the number of an event, a task or a question."""
+    return text.isdecimal() and len(text) < 19 and int(text) > 0
+
+
 def shared_options(command: F) -> F:
     """`--project` and `--debug`, which may stand before or after the command's name."""
 

@@ -18,7 +18,7 @@ from reyn.project.location import STATE, find_project, prepare
 FOLDER = "reyn-demo"
 TEAM = Path(__file__).parents[1] / "builtin" / "demo"
 LEAD = "lead"
-QUESTION = "Ask historian and nutritionist about coffee: where does it come from, and is it good for me?"
+QUESTION = "Ask historian where coffee comes from, and ask nutritionist whether it is healthy."
 
 
 @click.command("demo")

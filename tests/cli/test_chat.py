@@ -129,7 +129,7 @@ def test_an_old_question_does_not_hold_up_another_agent(tmp_path):
     with ModelServer(lambda body: write_a_file(body) if speaker(body) == "a" else "free") as server:
         assert run(served(tmp_path, server, "a", "b"), "chat", "a", "-m", "write").exit_code == 4
         other = run(tmp_path, "chat", "b", "-m", "hi")
-        assert (other.exit_code, other.stdout) == (0, "free\n") and "reyn answer" in other.stderr
+        assert (other.exit_code, other.stdout) == (0, "free\n") and "reyn resume" in other.stderr
         assert run(tmp_path, "answer", "once").exit_code == 0
 
 

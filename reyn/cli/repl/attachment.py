@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reyn.cli.common import note
+from reyn.core.definitions import DEFAULT_AGENT
 from reyn.errors import ReynError, UsageError
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class Attachment:
         from reyn.history.reader import present
 
         view = present(self.root)
-        self.names = [
+        names = [
             name
             for agent in view.agents.values()
             for name in (
@@ -68,6 +69,7 @@ class Attachment:
                 *(f"{agent.name}/{n}" for n, s in agent.sessions.items() if s.persistent),
             )
         ]
+        self.names = list(dict.fromkeys([DEFAULT_AGENT, *names]))  # it is made when first needed
         return view
 
     def attach(self, agent: str) -> None:

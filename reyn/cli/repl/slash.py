@@ -4,10 +4,9 @@ import shutil
 from collections.abc import Callable
 from typing import NamedTuple
 
-import click
 from prompt_toolkit.shortcuts import choice, confirm
 
-from reyn.cli.common import say
+from reyn.cli.common import is_number, say
 from reyn.cli.repl.attachment import Attachment
 from reyn.errors import UsageError
 
@@ -82,8 +81,10 @@ def _answer(chat: Attachment, argument: str) -> None:
     words = argument.split(maxsplit=1)
     if not words:
         say("\n".join(map(question_text, chat.fleet.questions())) or "no question is open")
-    elif len(words) == 2 and words[0].isdecimal():
-        chat.fleet.answer(_number(words[0], "/answer"), words[1])
+    elif is_number(words[0]):
+        if len(words) == 1:
+            raise UsageError(f"give the answer after the question's id: /answer {argument} TEXT")
+        chat.fleet.answer(int(words[0]), words[1])
     else:
         chat.fleet.answer(None, argument)
 
@@ -107,12 +108,12 @@ def _rewind(chat: Attachment, argument: str) -> str | None:
     if target is None:
         return None
     seq, text = target
-    show_report(chat.fleet.rewind(seq, dry_run=True))
+    show_report(chat.fleet.rewind(seq, dry_run=True), done=False)
     if not confirm("Rewind?"):
         return None
     chat.fleet.rewind(seq)
     say(f"rewound to event {seq}; `reyn branches` shows the way back")
-    return text
+    return "/" + text if text.startswith("/") else text
 
 
 def _pick_turn(chat: Attachment) -> tuple[int, str] | None:
@@ -140,11 +141,9 @@ def _quit(chat: Attachment, argument: str) -> None:
 
 
 def _number(text: str, source: str) -> int:
-    try:
-        number: int = click.IntRange(1, 2**62).convert(text, None, None)
-    except click.BadParameter:
-        raise UsageError(f"{text[:40]!r} is not one of the numbers that {source} lists") from None
-    return number
+    if not is_number(text):
+        raise UsageError(f"{text[:40]!r} is not one of the numbers that {source} lists")
+    return int(text)
 
 
 COMMANDS = {
