@@ -280,3 +280,7 @@ def _write(root: Path, key: str, definition: AnyDefinition | None) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    if definition is None and key.startswith("agent/"):
+        for folder in (path.parent / "memory", path.parent):
+            with suppress(OSError):  # the views may be there still, or files in its workspaces
+                folder.rmdir()
