@@ -6,11 +6,10 @@ from typing import Any
 import click
 
 from reyn.cli.common import json_option, project_root, say, say_json, shared_options
-from reyn.core.data import clip, dumps
+from reyn.core.data import clip
 from reyn.history import History
 from reyn.history.chains import SHORT_ID
-
-_COLUMNS = ("seq", "ts", "type", "agent", "agent_id", "chain_id", "texts")
+from reyn.history.reader import brief
 
 
 @click.command("events")
@@ -33,11 +32,8 @@ def events_command(
 
 
 def _line(event: dict[str, Any]) -> str:
-    fields = " ".join(
-        f"{name}={clip(dumps(value), 80)}" for name, value in event.items() if name not in _COLUMNS and value
-    )
-    chain, agent = (event["chain_id"] or "-")[:SHORT_ID], event["agent"] or "-"
-    return f"{event['seq']:>5} {event['ts'][11:23]} {chain:8} {agent:12} {event['type']} {fields}".rstrip()
+    time, chain, agent = event["ts"][11:23], (event["chain_id"] or "-")[:SHORT_ID], event["agent"] or "-"
+    return f"{event['seq']:>5} {time} {chain:8} {agent:12} {event['type']} {brief(event)}".rstrip()
 
 
 @click.command("state")

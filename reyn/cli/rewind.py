@@ -32,6 +32,10 @@ def _report_lines(report: RewindReport, done: bool) -> list[str]:
         *(f"  {'put back' if done else 'to put back'}: {path}" for path in report.restored),
         *(f"  {'reverted' if done else 'to revert'}: {key.replace('//', '/')}" for key in report.definitions),
         *(f"  left alone, since someone else changed it: {path}" for path in report.left_alone),
+        *(
+            f"  your edit of {key} stays on the old branch (event {seq}), with the agents that it needs"
+            for key, seq in report.shelved.items()
+        ),
         *(f"  cannot be undone: {what}" for what in report.not_undone),
     ]
 

@@ -16,10 +16,10 @@ from reyn.core.ports import Message, ModelRequest
 from reyn.core.rules import RULES
 from reyn.core.view import Registry
 from reyn.history.chains import AnyStep
+from reyn.history.reader import brief
 from reyn.history.trace import Span
 from reyn.project.flat import Flattener
 
-_COLUMNS = ("seq", "ts", "type", "agent", "agent_id", "chain_id", "texts")
 _DOCUMENT = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy"
@@ -77,9 +77,8 @@ def page(branch: Iterable[AnyStep], roots: Sequence[Span]) -> str:
                 organisation.append((seq, *change))
             if record["chain_id"] not in chains:
                 continue
-            fields = {name: value for name, value in record.items() if name not in _COLUMNS and value}
-            row = seq, step.ts, chains[record["chain_id"]], record["agent"], record["type"]
-            events.append((*row, clip(dumps(fields), 300) if fields else ""))
+            chain = chains[record["chain_id"]]
+            events.append((seq, step.ts, chain, record["agent"], record["type"], brief(record)))
             if type(event) is ev.LlmCalled:
                 kind, state = world.actor(step.actor)
                 for work in kind.work(state, world.ctx):

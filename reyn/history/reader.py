@@ -9,6 +9,7 @@ from msgspec import to_builtins
 
 from actors import Step, World, load, read_steps
 from eventstore import Log
+from reyn.core.data import clip, dumps
 from reyn.core.rules import RULES, digest
 from reyn.core.view import REGISTRY, Registry
 from reyn.errors import UsageError
@@ -16,6 +17,9 @@ from reyn.project.config import CONFIG_FILE, Config, load_config
 from reyn.project.flat import Flattener
 from reyn.project.location import open_log, store_errors
 from reyn.project.sources import Sources
+
+# Shown in columns of their own, or only of use to a program.
+_NOT_BRIEF = ("seq", "ts", "type", "agent", "agent_id", "chain_id", "texts", "system", "offer")
 
 
 @contextmanager
@@ -90,3 +94,9 @@ def events(
     for step in read_steps(RULES, log, spans):
         for _, record in flattener.records(step):
             yield to_builtins(record)
+
+
+def brief(event: dict[str, Any]) -> str:
+    """An event's own fields on one line, with those that only link it to others last."""
+    names = sorted((name for name in event if name not in _NOT_BRIEF), key=("task", "call").__contains__)
+    return " ".join(f"{name}={clip(dumps(event[name]), 80)}" for name in names if event[name])

@@ -9,6 +9,7 @@ from actors import World, read_steps
 from eventstore import Log
 from reyn.core import events as ev
 from reyn.core import ledger
+from reyn.core.definitions import DEFAULT_AGENT, Topology
 from reyn.core.organisation import MIRRORED, definitions
 from reyn.core.ports import FileChange
 from reyn.core.rules import RULES
@@ -23,12 +24,19 @@ class RewindReport(Struct):
     left_alone: list[str] = []  # files that a person has changed since
     not_undone: list[str] = []  # commands and MCP calls
     definitions: list[str] = []  # agents, topologies and notes that change, by key
+    shelved: dict[str, int] = {}  # a person's edits that stay on the old branch: key -> the edit's event
 
 
 class Plan(NamedTuple):
     world: World[Registry]
     event: ev.Rewound
     report: RewindReport
+
+
+class _Edit(NamedTuple):
+    seq: int
+    definition: AnyDefinition | None
+    made_at: int  # where an agent made what was edited; 0 if none did
 
 
 class Trail:
@@ -38,7 +46,8 @@ class Trail:
         self.spans = spans
         self.changes: list[tuple[int, FileChange, bool]] = []  # and whether it is known to have been made
         self.irreversible: list[tuple[int, str]] = []
-        self.edits: dict[str, tuple[int, AnyDefinition | None]] = {}  # a person's last, by key
+        self.edits: dict[str, _Edit] = {}  # a person's last, by key
+        made_at: dict[str, int] = {}
         started: dict[int, FileChange] = {}
         for step in read_steps(RULES, log, spans):
             for seq, _, event in step.walk():
@@ -53,10 +62,17 @@ class Trail:
                         if planned := started.pop(event.task, None):
                             self.changes.append((seq, planned, not event.result.error))
                         self.changes += [(seq, made, True) for made in event.result.changes]
+                    case ev.AgentSpawned():
+                        made_at[f"agent/{event.name}"] = seq
+                    case ev.TopologyCreated():
+                        made_at[f"topology/{event.name}"] = seq
                     case ev.DefinitionChanged(edited=True):
-                        self.edits[event.definition.key] = seq, event.definition
-                    case ev.DefinitionRemoved(edited=True):
-                        self.edits[event.key] = seq, None
+                        key = event.definition.key
+                        self.edits[key] = _Edit(seq, event.definition, made_at.get(key, 0))
+                    case ev.DefinitionRemoved():
+                        made = made_at.pop(event.key, 0)
+                        if event.edited:
+                            self.edits[event.key] = _Edit(seq, None, made)
         self.changes += [(0, change, False) for change in started.values()]
 
     def __contains__(self, seq: int) -> bool:
@@ -106,14 +122,21 @@ def _plan_writes(
     kept: Kept, present: Registry, target: Registry, old: Trail, new: Trail, seq: int, report: RewindReport
 ) -> None:
     now, then = ({d.key: d for d in definitions(view)} for view in (present, target))
+    agents = {f"agent/{DEFAULT_AGENT}"}  # as they will be; their keys sort before those of topologies
     for key in sorted(now.keys() | then.keys()):
         if not key.startswith(MIRRORED) or key.startswith("approvals/"):
             continue
-        wanted = then.get(key)
-        if edit := old.edits.get(key):
-            at, edited = edit
-            if at not in new and (key not in new.edits or new.edits[key][1] != edited):
-                wanted = edited  # it is imported again after the rewind
+        wanted, edit, seen = then.get(key), old.edits.get(key), new.edits.get(key)
+        if edit and edit.seq not in new and (seen is None or seen.definition != edit.definition):
+            members = edit.definition.members if isinstance(edit.definition, Topology) else ()
+            # What an agent made would come back as the operator's own, free of its maker's limits.
+            unmade = edit.made_at and edit.made_at not in new
+            if not unmade and all(f"agent/{member}" in agents for member in members):
+                wanted = edit.definition  # it is imported again after the rewind
+            elif edit.definition:
+                report.shelved[key] = edit.seq
+        if wanted and key.startswith("agent/"):
+            agents.add(key)
         earlier = kept.unwritten.pop(key, None)
         if earlier or wanted != now.get(key):
             kept.unwritten[key] = Write(seq, [*(earlier.known if earlier else ()), now.get(key)], wanted)

@@ -2,7 +2,7 @@
 // Everything in `data` came from users, models or tools: it only ever becomes text nodes.
 const data = JSON.parse(document.getElementById("data").textContent);
 const $ = (id) => document.getElementById(id);
-const ROW = 25, NEARBY_EVENTS = 40, MAX_NODES = 16, MAX_LINKS = 50;
+const ROW = 25, NEARBY_EVENTS = 40, MAX_NODES = 16, MAX_LINKS = 50, MIN_LABEL_PIXELS = 36;
 
 const spanById = new Map(data.spans.map((span) => [span.id, Object.assign(span, { children: [] })]));
 for (const span of data.spans) spanById.get(span.parent)?.children.push(span);
@@ -73,7 +73,7 @@ function drawLanes() {
     tick.style.left = `${even ? place(at) : fifth * 20}%`;
     ruler.append(tick);
   }
-  const lanes = new Map();
+  const lanes = new Map(), pixels = ($("lanes").clientWidth - 146) / 100;
   for (const span of spans) {
     if (!lanes.has(span.agent)) lanes.set(span.agent, { track: make("div", "track"), busyUntil: [] });
     const { track, busyUntil } = lanes.get(span.agent), parent = spanById.get(span.parent);
@@ -81,7 +81,7 @@ function drawLanes() {
     span.row = parent?.agent === span.agent ? parent.row + 1 : 0;
     while (busyUntil[span.row] > span.id) span.row++;
     busyUntil[span.row] = span.end_seq;
-    span.bar = make("button", `span ${span.kind} ${span.status}`, title(span));
+    span.bar = make("button", `span ${span.kind} ${span.status}`, (right - left) * pixels > MIN_LABEL_PIXELS ? title(span) : "");
     span.bar.title = title(span);
     span.bar.onclick = () => choose(span);
     Object.assign(span.bar.style, { left: `${left}%`, width: `${right - left}%`, top: `${span.row * ROW}px` });
@@ -90,9 +90,7 @@ function drawLanes() {
     track.append(span.bar);
     track.style.height = `${busyUntil.length * ROW}px`;
   }
-  const overlay = make("div", "", Object.assign(make("div", ""), { id: "cursor" }));
-  overlay.id = "overlay";
-  $("lanes").replaceChildren(make("div", "lane ruler", make("div", "name"), ruler), overlay);
+  $("lanes").replaceChildren(make("div", "lane ruler", make("div", "name"), ruler));
   for (const [agent, { track }] of lanes) $("lanes").append(make("div", "lane", make("div", "name", agent), track));
   moveTo(Number($("slider").value));
 }
@@ -102,7 +100,6 @@ function moveTo(at) {
   $("slider").value = at;
   $("position").textContent = `event ${now.seq} · ${duration(now.elapsed)}`;
   $("cursor").style.left = `${place(at)}%`;
-  for (const span of spans) span.bar.classList.toggle("future", span.id > now.seq);
   const first = Math.max(0, at - NEARBY_EVENTS);
   const rows = events.slice(first, at + NEARBY_EVENTS).map((event, offset) => {
     const cells = [event.seq, event.agent ?? "", event.type, event.fields].map((text) => make("span", "", text));
@@ -137,7 +134,7 @@ function drawTopology(seq) {
   const all = [...new Set([...involved, ...topologies.flatMap((t) => t.members)])].filter(agent), names = all.slice(0, MAX_NODES);
   const spot = new Map(names.map((name, at) => {
     const angle = (2 * Math.PI * at) / names.length - Math.PI / 2;
-    return [name, names.length > 1 ? [170 + 122 * Math.cos(angle), 150 + 122 * Math.sin(angle)] : [170, 150]];
+    return [name, names.length > 1 ? [170 + 112 * Math.cos(angle), 150 + 122 * Math.sin(angle)] : [170, 150]];
   }));
   const edges = new Map(), busy = new Set();
   const edge = (from, to, look) => from !== to && spot.has(from) && spot.has(to) && edges.set(`${from} ${to}`, [from, to, look]);
@@ -149,7 +146,7 @@ function drawTopology(seq) {
     edge(spanById.get(span.parent)?.agent, span.agent, "used waiting");
     busy.add(span.agent);
   }
-  const halfWidth = (name) => 12 + 3.4 * Math.min(name.length, 12);
+  const halfWidth = (name) => 12 + 3.6 * Math.min(name.length, 12);
   const lines = [...edges.values()].map(([from, to, look]) => {
     const [x1, y1] = spot.get(from), [x, y] = spot.get(to);
     const short = Math.min((halfWidth(to) + 3) / Math.abs(x - x1), 17 / Math.abs(y - y1), 1);
@@ -161,6 +158,8 @@ function drawTopology(seq) {
       drawn("rect", { x: -halfWidth(name), y: -14, width: 2 * halfWidth(name), height: 28, rx: 8 }),
       drawn("text", {}, clip(name, 12))));
   const arrow = drawn("marker", { id: "arrow", viewBox: "0 0 8 8", refX: 7, refY: 4, markerWidth: 6, markerHeight: 6, orient: "auto" }, drawn("path", { d: "M0 0 8 4 0 8z" }));
+  const bottom = Math.max(150, ...[...spot.values()].map(([, y]) => y));
+  $("topology").setAttribute("viewBox", `0 0 340 ${bottom + 30}`);
   $("topology").replaceChildren(arrow, ...lines, ...nodes);
   const notes = topologies.map((t) => `${t.name}: ${t.kind} of ${t.members.join(", ")}${t.leader ? `, led by ${t.leader}` : ""}`);
   $("wiring").textContent = [...notes, ...(all.length > names.length ? [`${count(all.length - names.length, "more agent")} not drawn`] : [])].join("\n");
@@ -179,7 +178,7 @@ function prompt(request) {
   for (let link = request.history; link >= 0; link = data.links[link][0]) messages.push(data.links[link][1]);
   const folds = [request.system, ...messages.reverse()].map((number, at) => {
     const { role, content, ...rest } = JSON.parse(data.texts[number]);
-    const more = Object.keys(rest).length ? [JSON.stringify(rest, null, 1)] : [];
+    const more = Object.keys(rest).length ? [JSON.stringify(rest)] : [];
     return fold(role, [...(content ? [content] : []), ...more].join("\n"), at > 0 && at > messages.length - 3);
   });
   const offered = Object.entries(JSON.parse(data.texts[request.offer])).filter(([, value]) => value);
@@ -215,6 +214,7 @@ if (roots.length > 1) $("chain").add(new Option(`All ${roots.length} chains`, -1
 $("chain").value = roots.length - 1;
 $("chain").onchange = showChain;
 $("even").onchange = drawLanes;
-$("zoom").oninput = () => ($("lanes").style.width = `${100 * 2 ** $("zoom").value}%`);
+$("zoom").oninput = () => ($("canvas").style.width = `${100 * 2 ** $("zoom").value}%`);
+$("zoom").onchange = drawLanes;
 $("slider").oninput = () => moveTo(Number($("slider").value));
 showChain();

@@ -107,11 +107,16 @@ def test_a_click_on_a_span_shows_its_prompt_and_reply(tmp_path, show):
 def test_the_slider_moves_through_the_log(tmp_path, show):
     fan_out(tmp_path)
     page, top = show(page_of(tmp_path)), History(tmp_path).trace()
-    assert page.locator(".span.future").count() == page.locator("#topology .busy").count() == 0
+    at_the_end = page.locator("#cursor").bounding_box()["x"]
+    assert page.locator("#topology .busy").count() == 0
     page.press("#slider", "Home")
     assert page.inner_text("#position").startswith(f"event {top.id} ")
     assert "user_message" in page.inner_text("#events .now")
-    assert page.locator(".span:not(.future)").count() == 1
+    assert (
+        page.locator("#cursor").bounding_box()["x"]
+        == page.locator(".span").first.bounding_box()["x"]
+        < at_the_end
+    )
     page.fill("#slider", str(top.children[2].id - top.id))
     assert page.locator("#topology .busy text").all_text_contents() == ["lead", "tea", "coffee"]
     assert page.locator("#topology .waiting").count() == 2
@@ -137,4 +142,4 @@ def test_ten_thousand_events_open_with_only_the_nearby_ones_drawn(tmp_path, show
     assert int(page.get_attribute("#slider", "max")) >= 9999
     page.fill("#slider", "5000")
     assert page.locator("#events div").count() <= 80
-    assert 1900 < page.locator(".span.future").count() < 2200
+    assert page.locator(".span.agent").count() == 2000

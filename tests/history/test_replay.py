@@ -11,8 +11,7 @@ from reyn.core import prompts, router
 from reyn.core.rules import RULES, digest
 from reyn.history import History, reader
 from reyn.history.replay import replay
-from reyn.testing import ScriptedModel, delegate
-from reyn.testing._replays import assert_replays
+from reyn.testing import ScriptedModel, assert_replays, delegate
 from tests.support.past import PRICED, command, data, fan_out, obedient, orders, tell
 from tests.support.team import events, project, reyn, write
 

@@ -123,6 +123,18 @@ def test_a_persons_edits_survive(tmp_path):
     assert History(tmp_path).state(events(tmp_path, "rewound")[0]["seq"])["digest"] == digest
 
 
+def test_edits_to_what_an_undone_spawn_made_stay_on_its_branch_and_are_named(tmp_path):
+    tell(project(tmp_path, "boss"), "hello", orders(["spawn_agent", {"name": "kid"}]), agent="boss")
+    write(tmp_path, ".reyn/agents/kid/profile.yaml", {"name": "kid", "role": "Edited."})
+    write(tmp_path, ".reyn/topologies/t.yaml", {"name": "t", "kind": "network", "members": ["boss", "kid"]})
+    report = data(tmp_path, "rewind", end_of(tmp_path, 0), "--yes")
+    assert list(report["shelved"]) == ["agent/kid", "topology/t"]
+    assert (list(History(tmp_path).agents()), History(tmp_path).topologies()) == (["boss"], {})
+    command(tmp_path, "rewind", report["shelved"]["agent/kid"], "--yes")
+    assert History(tmp_path).agents()["kid"] == {"role": "Edited.", "parent": "boss", "sessions": []}
+    assert list(History(tmp_path).topologies()) == ["t"]
+
+
 def test_a_file_that_a_person_changed_between_two_writes_goes_back_to_their_version(tmp_path):
     tell(project(tmp_path, permissions=ALLOW), "hello", orders(put("f.txt", "first")))
     write(tmp_path, "f.txt", "person")

@@ -48,7 +48,7 @@ def line(text, to=""):
 
 
 def obedient(request):
-    """Takes a message that is a JSON list of `[tool or action, arguments]` as orders, and echoes any other."""
+    """Takes a JSON list of `[tool or action, arguments]` as orders, and echoes any other message."""
     last = request.messages[-1]
     if request.phase:
         return line(request.phase)
