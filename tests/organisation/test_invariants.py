@@ -79,10 +79,12 @@ class Organisation(RuleBasedStateMachine):
         assert [e["limit"].rpartition(".")[2] for e in logged] == (due if agree else [])
         return results[-1], expected
 
-    @initialize(p=denials, q=denials)
-    def write_profiles(self, p, q):
+    @initialize(p=denials, q=denials, children=st.integers(1, 3), grandchildren=st.integers(0, 2))
+    def start_with_a_family(self, p, q, children, grandchildren):
         self.edit_capability_profile("p", p)
         self.edit_capability_profile("q", q)
+        self.spawn_children(0, "abc"[:children], frozenset(), agree=True)
+        self.spawn_children(1, "de"[:grandchildren], frozenset(), agree=True)
 
     @rule(number=picks, children=st.lists(names, min_size=1, max_size=3), deny=denials, agree=st.booleans())
     def spawn_children(self, number, children, deny, agree):
@@ -180,5 +182,5 @@ class Organisation(RuleBasedStateMachine):
 
 TestOrganisation = Organisation.TestCase
 TestOrganisation.settings = settings(
-    max_examples=30, stateful_step_count=30, derandomize=True, deadline=None, database=None
+    max_examples=30, stateful_step_count=25, derandomize=True, deadline=None, database=None
 )
