@@ -15,7 +15,7 @@ from reyn.core.talk import Prompt
 from reyn.core.tools import DELEGATION, INVOKE, INVOKE_TOOL, OBJECT, TOOLS, record, signature
 from reyn.core.topology import peers
 from reyn.core.view import Agent, Grant, Registry
-from reyn.core.wire import decision_schema, is_local
+from reyn.core.wire import arguments_pointer, decision_schema, is_local
 
 WORDING = 2
 
@@ -154,7 +154,7 @@ def _decision_schema(choices: list[Action]) -> str:
         record(
             {
                 "name": {"const": a.name},
-                "args": embed(a.parameters, f"#/properties/actions/items/anyOf/{n}/properties/args"),
+                "args": embed(a.parameters, arguments_pointer(n)),
             }
         )
         for n, a in enumerate(choices)

@@ -3,11 +3,12 @@
 import re
 from contextlib import suppress
 from functools import lru_cache
-from itertools import takewhile
+from itertools import compress, takewhile
 from typing import Any
 
 from msgspec import json
 
+from reyn.core.cues import needs_cues, pointed_at
 from reyn.core.data import dumps, find_object, parse_object
 from reyn.core.definitions import ModelSpec
 from reyn.core.ports import Completion, Message, ModelRequest, ToolCall
@@ -49,7 +50,7 @@ def model_request(
         request.schema = _offer(offer)
     elif spec.tool_mode == "json":
         request.messages += map(_without_tools, history)
-        request.schema = decision_schema([]) if is_local(spec) and _going_round(history) else _offer(offer)
+        request.schema = _narrowed(_offer(offer), spec, history)
     else:
         request.messages += history
         request.tools = _offer(offer) or None
@@ -63,6 +64,27 @@ def is_local(spec: ModelSpec) -> bool:
 def decision_schema(actions: list[Schema]) -> Schema:
     items = {"items": {"anyOf": actions}, "maxItems": MAX_JSON_ACTIONS} if actions else {"maxItems": 0}
     return record({"actions": {"type": "array", **items}, "reply_text": {**TEXT, "minLength": 1}})
+
+
+def arguments_pointer(position: int) -> str:
+    """Where in a decision's schema that action's arguments are, for the references inside them."""
+    return f"#/properties/actions/items/anyOf/{position}/properties/args"
+
+
+def _narrowed(schema: Schema, spec: ModelSpec, history: list[Message]) -> Schema:
+    if is_local(spec) and _going_round(history):
+        return decision_schema([])
+    if not needs_cues(spec):
+        return schema
+    options = schema["properties"]["actions"].get("items", {}).get("anyOf", [])
+    asked = next((message["content"] for message in reversed(history) if message["role"] == "user"), "")
+    wanted = pointed_at([option["properties"]["name"]["const"] for option in options], asked)
+    return decision_schema(
+        [
+            json.decode(dumps(option).replace(arguments_pointer(old), arguments_pointer(new)))
+            for new, (old, option) in enumerate(compress(enumerate(options), wanted))
+        ]
+    )
 
 
 def _going_round(history: list[Message]) -> bool:
