@@ -12,7 +12,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ import click
 import psycopg
 
 from reyn import AsyncFleet, cluster
-from reyn.api.batch import BatchReport, run_batch
+from reyn.api.batch import BatchReport
 from reyn.testing import ScriptedModel
 from tests.support.batches import echo, summaries, write_rows
 from tests.support.postgres import Postgres
@@ -55,7 +55,7 @@ def throughput(root: Path, rows: int, run: Callable[..., Awaitable[BatchReport]]
 
 async def in_process(root: Path, *arguments: Any) -> BatchReport:
     async with AsyncFleet.open(root, model=model) as fleet:
-        return await run_batch(root, nullcontext([fleet]), *arguments)
+        return await fleet.run_batch(*arguments)
 
 
 def one_fleet(root: Path, url: str) -> dict[str, float]:

@@ -3,14 +3,14 @@
 import asyncio
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from reyn.api.batch import BatchReport, RowResult, run_batch
+from reyn.api.batch import BatchReport, RowResult
 from reyn.api.fleet import AsyncFleet
 from reyn.cli.common import note, safe, say_json
 from reyn.core.data import clip
@@ -44,11 +44,10 @@ def run_rows(
 
             return await cluster.run_batch(root, skill, inputs, output, model=model, on_row=on_row, **options)
         async with AsyncFleet.open(root, model=model, notice=note) as fleet:
-            return await run_batch(
-                root, nullcontext([fleet]), skill, inputs, output, on_row=on_row, **options
-            )
+            return await fleet.run_batch(skill, inputs, output, on_row=on_row, **options)
 
-    with bar if sys.stderr.isatty() else nullcontext():
+    # Ray prints some of its warnings on stdout.
+    with redirect_stdout(sys.stderr), bar if sys.stderr.isatty() else nullcontext():
         report = asyncio.run(work())
     if as_json:
         say_json(report)

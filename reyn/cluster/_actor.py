@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import tempfile
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from msgspec import msgpack
@@ -31,30 +32,40 @@ class FleetActor:
 
     async def __init__(self, bundle: bytes, model: Model | None) -> None:  # type: ignore[misc]
         self._bundle, self._model = msgpack.decode(bundle, type=Bundle), model
+        self._digest, self._stopping = self._bundle.digest, False
         self._root: Path | None = None
         self._host: Host | None = None
         self._problem: ReynError | None = None
         self._tried = asyncio.Event()
         self._life = asyncio.create_task(self._live())
 
-    async def status(self) -> tuple[str, ReynError | None]:
-        """Which bundle it runs, and why it is not open if it is not."""
+    async def status(self) -> tuple[str | None, ReynError | None]:
+        """Which bundle it runs, unless it is being stopped, and why it is not open if it is not."""
         await self._tried.wait()
-        return self._bundle.digest, self._problem
+        return None if self._stopping else self._digest, self._problem
 
-    async def call(self, request: bytes) -> bytes | None:
-        """None if this process cannot answer for the fleet."""
+    async def serve(self, requests: list[bytes]) -> AsyncIterator[list[tuple[int, bytes]]]:
+        """Answers by position, as they are ready. It ends early if this process is no longer the fleet."""
         await self._tried.wait()
-        host = self._host
-        if host is None:
-            return None
-        answer = await serve_call(host, request)
-        return None if host.runtime.failure else answer
+        if (host := self._host) is None:
+            return
+        calls = {asyncio.create_task(serve_call(host, request)): n for n, request in enumerate(requests)}
+        try:
+            while calls:
+                done, _ = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
+                if host.runtime.failure:
+                    return
+                yield [(calls.pop(call), call.result()) for call in done]
+        finally:
+            for call in calls:
+                call.cancel()
 
     async def close(self) -> None:
+        self._stopping = True
         self._life.cancel()
         await asyncio.wait([self._life])
-        await self._leave(StoreError("the fleet is stopping"))
+        self._problem = StoreError("the fleet is stopping")
+        await self._leave(self._problem)
 
     async def _live(self) -> None:
         while self._host is None:
@@ -95,7 +106,7 @@ class FleetActor:
 
     async def _leave(self, problem: ReynError) -> None:
         host, self._host = self._host, None
-        if not self._life.cancelled() and str(problem) != str(self._problem):
+        if str(problem) != str(self._problem):
             to_stderr(f"error: {problem}")  # into Ray's logs, since nobody may be calling
         self._problem = problem
         try:

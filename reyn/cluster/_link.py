@@ -24,7 +24,10 @@ NAMESPACE = "reyn"
 ABSENCE_SECONDS = 300  # how long a caller waits for a fleet to start or come back
 REPLACEMENT_SECONDS = 5  # how long a name may be free between an actor and one with newer files
 CLOSE_SECONDS = 30
+MAX_PARCEL = 256
 _PAUSE_SECONDS = 0.2
+
+_Parcel = list[tuple[bytes, asyncio.Future[bytes]]]
 
 # A fleet mostly waits, so it reserves no core. Every caller that waits for a chain holds one call open.
 _OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "lifetime": "detached"}
@@ -89,6 +92,9 @@ class Link:
         self._actor: Any = None
         self._created: Any = None  # an actor that is not detached lasts only as long as this handle
         self._recovery: asyncio.Task[None] | None = None
+        self._parcel: _Parcel | None = None  # not yet sent
+        self._sending: set[asyncio.Task[None]] = set()
+        self._closed = False
         self._problem = "Ray has not placed it; see `ray status`"
 
     async def deploy(self, bundle: Bundle, model: Model | None, options: Mapping[str, Any]) -> None:
@@ -125,25 +131,46 @@ class Link:
         return True
 
     async def __call__(self, request: bytes) -> bytes:
+        if self._closed:
+            raise UsageError("the fleet is closed")
         if self._actor is None:
             if self._recovery is None or self._recovery.done():
                 self._recovery = asyncio.create_task(self._recover())
             await asyncio.shield(self._recovery)
-        if (actor := self._actor) is None:
+        if self._actor is None:
             raise HostLost
-        pending = actor.call.remote(request)
+        if self._parcel is None or len(self._parcel) >= MAX_PARCEL:
+            self._parcel = []
+            task = asyncio.create_task(self._send(self._actor, self._parcel))
+            self._sending.add(task)
+            task.add_done_callback(self._sending.discard)
+        answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._parcel.append((request, answer))
+        return await answer
+
+    async def _send(self, actor: Any, parcel: _Parcel) -> None:
+        """A Ray call costs more than most requests do, so those made in one turn of the loop share one."""
+        if self._parcel is parcel:
+            self._parcel = None
+        answers = [answer for _, answer in parcel]
+
+        def drop_if_abandoned(gathered: "asyncio.Future[Any]") -> None:
+            if any(answer.cancelled() for answer in answers) and _ray().is_initialized():
+                _ray().cancel(stream)
+
         try:
-            answer: bytes | None = await pending
-        except _ray().exceptions.RayActorError:
-            answer = None
-        except asyncio.CancelledError:
-            _ray().cancel(pending)
-            raise
-        if answer is None:
-            if self._actor is actor:
-                self._actor = None
-            raise HostLost
-        return answer
+            stream = actor.serve.remote([request for request, _ in parcel])
+            asyncio.gather(*answers, return_exceptions=True).add_done_callback(drop_if_abandoned)
+            with suppress(_ray().exceptions.RayError):
+                async for ready in stream:
+                    for position, data in await ready:
+                        if not answers[position].done():
+                            answers[position].set_result(data)
+        finally:
+            for answer in answers:
+                if not answer.done():
+                    answer.set_exception(HostLost())
+                    self._actor = None if self._actor is actor else self._actor
 
     async def _recover(self) -> None:
         seen = time.monotonic()
@@ -162,8 +189,9 @@ class Link:
         raise StoreError(f"fleet {self._name} has been stopped; open it again to carry on")
 
     def close(self) -> None:
-        if self._recovery:
-            self._recovery.cancel()
+        self._closed = True
+        for task in filter(None, (self._recovery, *self._sending)):
+            task.cancel()
 
     @contextmanager
     def _giving_up(self) -> Iterator[None]:

@@ -2,7 +2,6 @@ import asyncio
 import fcntl
 import json
 import shutil
-from contextlib import nullcontext
 
 import pytest
 from click.testing import CliRunner
@@ -31,9 +30,7 @@ def echoing():
 
 
 def story(root, output="out.jsonl", skill="summarize", **options):
-    return lambda fleet: batch.run_batch(
-        root, nullcontext([fleet]), skill, root / "in.jsonl", root / output, **options
-    )
+    return lambda fleet: fleet.run_batch(skill, root / "in.jsonl", root / output, **options)
 
 
 def run(root, model, **options):

@@ -64,7 +64,7 @@ class RayCluster:
             options = f"--port={port} --include-dashboard=false --disable-usage-stats"
             head = self._start("--head", *options.split(), f"--temp-dir={self._home}")
             ray.init(self.address, logging_level="ERROR")
-            self.head = self._register(head)
+            self._register(head)
         except BaseException:
             self.__exit__()
             raise
@@ -79,11 +79,14 @@ class RayCluster:
         shutil.rmtree(self._home, ignore_errors=True)
 
     def add_node(self):
-        return self._register(self._start(f"--address={self.address}"))
+        """Unlike the head, it has the resource `worker`."""
+        return self._register(self._start(f"--address={self.address}", '--resources={"worker": 100}'))
 
     def kill(self, node):
         """As when its machine loses power: no process of it gets to say a word."""
-        process = self._nodes.pop(node)
+        process = self._nodes.pop(node, None)
+        if process is None:
+            return
         for pid in list(_family(process.pid)):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -105,6 +108,7 @@ class RayCluster:
             "HOME": str(self._home),
             "PYTHONPATH": str(Path(__file__).parents[2]),
             "PYTHONUNBUFFERED": "1",
+            "RAY_worker_niceness": "0",  # by default, any other load on the machine starves the fleets
         }
         output = folder / "output"
         with output.open("w") as file:

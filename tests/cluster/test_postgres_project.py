@@ -1,0 +1,95 @@
+"""Whole projects on PostgreSQL. tests/eventstore/test_postgres.py has the same faults for the log alone."""
+
+import asyncio
+import json
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from eventstore import PostgresLog
+from reyn import AsyncFleet, Fleet
+from reyn.api.connect import host_of
+from reyn.project.config import load_config
+from reyn.project.location import prepare
+from reyn.testing import ScriptedModel, delegate, tool
+from tests.support.model_server import Answer, Block, Call, ModelServer
+from tests.support.team import assert_sound, events, project, reyn
+
+pytestmark = pytest.mark.cluster
+
+
+def test_replay_trace_and_rewind_work(database, tmp_path, store):
+    root = project(tmp_path, "lead", "worker", store=store, permissions={"file.write": "allow"})
+    save = tool("write_file", path="a.txt", content="tea")
+    model = ScriptedModel({"lead": ["hello", delegate("worker", "save"), "saved"], "worker": [save, "done"]})
+    with Fleet.open(root, model=model) as fleet:
+        fleet.ask("lead", "hi")
+        fleet.ask("lead", "save it")
+    first = events(root, "user_message")[1]["seq"] - 1
+    assert json.loads(reyn(root, "replay", "--json").stdout)["identical"]
+    assert "worker" in reyn(root, "trace").stdout
+    then = json.loads(reyn(root, "state", "--json", "--at", first).stdout)["digest"]
+    assert (root / "a.txt").read_text() == "tea"
+    assert reyn(root, "rewind", first, "--yes").returncode == 0
+    assert not (root / "a.txt").exists()
+    assert json.loads(reyn(root, "state", "--json").stdout)["digest"] == then
+    assert not (root / ".reyn/wal").exists()
+    assert database.password not in json.dumps(events(root))
+
+
+def test_a_writer_frozen_replaced_and_thawed_appends_nothing_and_starts_nothing(database, tmp_path, store):
+    async def replace(root):
+        prepare(root)
+        log = PostgresLog(database.url, store["fleet"], take_over=True)
+        host = await host_of(root, load_config(root), log, ScriptedModel({"lead": ["the heir's"]}), print)
+        try:
+            (chain_id,) = await host.resume()
+            assert (await AsyncFleet(root, host).wait(chain_id)).text == "the heir's"
+        finally:
+            await host.close()
+
+    held = Block(then=Answer(calls=[Call("write_file", {"path": "a.txt", "content": "stale"})]))
+    with ModelServer(lambda body: held) as server:
+        settings = {
+            "model": "m",
+            "models": {"m": {"model": "openai/m", "api_base": server.url}},
+            "store": store,
+            "permissions": {"file.write": "allow"},
+        }
+        old, new = (project(tmp_path / place, "lead", **settings) for place in ("old", "new"))
+        command = [sys.executable, "-m", "reyn", "chat", "lead", "-m", "hello"]
+        with subprocess.Popen(command, cwd=old, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as writer:
+            try:
+                assert server.blocked.acquire(timeout=60)
+                writer.send_signal(signal.SIGSTOP)
+                held.until.set()
+                asyncio.run(replace(new))
+                logged = events(new)
+                writer.send_signal(signal.SIGCONT)
+                shown, complaint = writer.communicate(timeout=60)
+            finally:
+                writer.kill()
+    assert (writer.returncode, shown) == (3, b"")
+    assert b"taken over" in complaint
+    assert events(new) == logged
+    assert len(server.requests) == 1
+    assert not (old / "a.txt").exists()
+    assert_sound(new)
+
+
+def test_database_restarts_lose_and_double_no_turn(database, tmp_path, store):
+    root, model, sent = project(tmp_path, "lead", store=store), ScriptedModel(lambda request: "noted"), []
+    with Fleet.open(root, model=model) as fleet, ThreadPoolExecutor(1) as pool:
+        for _ in range(2):
+            restart, restarted = pool.submit(database.restart), False
+            while not restarted:
+                restarted = restart.done()
+                sent.append(f"turn {len(sent)}")
+                assert fleet.ask("lead", sent[-1]).text == "noted"
+            restart.result()
+    assert [event["text"] for event in events(root, "user_message")] == sent
+    assert len(events(root, "llm_responded")) == len(model.requests) >= len(sent)
+    assert_sound(root)
