@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -16,6 +17,12 @@ from tests.support.past import PRICED, obedient, orders, skill
 from tests.support.team import assert_sound, project
 
 NAMES = st.sampled_from(["x", "y"])
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_logged_between_rules(monkeypatch):
+    """Or the numbers of events, which the rules draw, would depend on the clock."""
+    monkeypatch.setattr("reyn.api.host.LAZY_SECONDS", 3600)
 
 
 class TimeMachine(RuleBasedStateMachine):
