@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
 import click
 
 import reyn
-from reyn.cli.common import is_number, json_option, model_option, note, project_root, shared_options
+from reyn.cli.common import is_number, json_option, model_option, note, project_root, shared_options, utf8
 from reyn.cli.follow import follow, show_json, show_text
-from reyn.core.definitions import DEFAULT_AGENT
+from reyn.core.definitions import DEFAULT_AGENT, MAX_TEXT_BYTES
 from reyn.errors import AnswerNeeded, UsageError
 
-MAX_LINE_BYTES = 16 * 1024 * 1024
+MAX_LINE_BYTES = MAX_TEXT_BYTES + len("\ufeff\r\n".encode())
 
 Show = Callable[["reyn.Message"], None]
 
@@ -34,7 +33,7 @@ def chat_command(agent: str, message: str | None, model: str | None, no_input: b
         from reyn.cli.repl import run_repl
 
         return run_repl(project_root(), agent, model, interactive=not no_input)
-    texts = _piped_lines() if message is None else [argument_text(message)]
+    texts = _piped_lines() if message is None else [utf8(message, "the message")]
     show, failed = show_json if as_json else show_text, False
     with reyn.Fleet.open(project_root(), model=model, notice=note) as fleet:
         elsewhere = _catch_up(fleet, agent, show, interactive=not no_input)
@@ -72,39 +71,29 @@ def answer_command(words: tuple[str, ...], model: str | None, as_json: bool) -> 
         if len(words) == 1:
             raise UsageError(f"give the answer after the question's id: reyn answer {words[0]} TEXT")
         question, words = int(words[0]), words[1:]
+    answer = utf8(" ".join(words), "the answer")
     with reyn.Fleet.open(project_root(), model=model, notice=note) as fleet:
-        chain_id = fleet.answer(question, argument_text(" ".join(words)))
-        chains = dict.fromkeys([chain_id, *fleet.resume()])
+        alone = not fleet.running()
+        chain_id = fleet.answer(question, answer)
+        chains = dict.fromkeys([chain_id, *(fleet.resume() if alone else ())])
         failed = _finish(fleet, chains, show_json if as_json else show_text, interactive=True)
     sys.exit(int(failed))
-
-
-def argument_text(argument: str) -> str:
-    """An argument read as UTF-8, whatever the locale says."""
-    return _decode(os.fsencode(argument), "the text")
-
-
-def _decode(raw: bytes, what: str) -> str:
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UsageError(
-            f"{what} is not UTF-8 (byte {error.start + 1}); convert it and send it again"
-        ) from error
 
 
 def _piped_lines() -> Iterator[str]:
     """One at a time, so that a program on the other end can wait for each reply."""
     for number, raw in enumerate(iter(lambda: sys.stdin.buffer.readline(MAX_LINE_BYTES + 1), b""), 1):
         if len(raw) > MAX_LINE_BYTES:
-            raise UsageError(f"line {number} is over {MAX_LINE_BYTES:,} bytes; name a file instead")
-        text = _decode(raw, f"line {number}").rstrip("\r\n")
+            raise UsageError(f"line {number} is over {MAX_TEXT_BYTES:,} bytes; name a file instead")
+        text = utf8(raw, f"line {number}").rstrip("\r\n")
         if text.strip():
             yield text
 
 
 def _catch_up(fleet: reyn.Fleet, agent: str, show: Show, *, interactive: bool) -> set[str]:
     """Carry on with all earlier work, and see `agent`'s to its end. Gives the chains of the others."""
+    if fleet.running():  # another process is at work, and those chains are its own to show or cancel
+        return set()
     before = fleet.activity()
     owners = {task.chain_id: task.agent for task in reversed(before.tasks)}
     owners |= {message.chain_id: message.owner for message in before.messages}

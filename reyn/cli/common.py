@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import click
 
+from reyn.errors import UsageError
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 PROJECT, DEBUG = "reyn.project", "reyn.debug"
@@ -32,6 +34,17 @@ def say_json(value: Any) -> None:
     from msgspec import json
 
     click.echo(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", json.encode(value).decode()))
+
+
+def utf8(typed: str | bytes, what: str) -> str:
+    """What a person typed or piped, read as UTF-8 whatever the locale says."""
+    raw = typed if isinstance(typed, bytes) else typed.encode(errors="surrogateescape")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UsageError(
+            f"{what} is not UTF-8 (byte {error.start + 1}); convert it and send it again"
+        ) from error
 
 
 def is_number(text: str) -> bool:

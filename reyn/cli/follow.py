@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from reyn.cli.common import note, safe, say, say_json
+from reyn.cli.common import note, safe, say, say_json, utf8
 from reyn.errors import AnswerNeeded, UsageError
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def _ask(fleet: Fleet, question: Message) -> bool:
     click.echo(safe(f"answer {question.id}> "), nl=False, err=True)
     line = sys.stdin.buffer.readline()
     try:
-        if text := line.decode(errors="replace").strip():
+        if text := utf8(line, "the answer").strip():
             fleet.answer(question.id, text)
     except UsageError as error:
         note(str(error))

@@ -37,8 +37,8 @@ def write_a_file(body):
 def test_a_fan_out_gives_an_interim_line_and_one_synthesis(tmp_path, transport, stream):
     with ModelServer(fan_out) as server:
         served(tmp_path, server, "lead", "x", "y", model={"stream": stream, **transport})
-        done = reyn(tmp_path, "chat", "lead", "-m", "go", "--json")
-    assert (done.returncode, done.stderr, server.rejections) == (0, "", [])
+        done = run(tmp_path, "chat", "lead", "-m", "go", "--json")
+    assert (done.exit_code, done.stderr, server.rejections) == (0, "", [])
     interim, reply = json_lines(done.stdout)
     assert interim == {
         "kind": "interim",
@@ -78,6 +78,10 @@ def test_a_line_that_is_not_utf8_is_named_and_earlier_lines_are_kept(tmp_path):
         done = run(served(tmp_path, server), "chat", input=b"one\ncaf\xe9\nthree\n")
     assert (done.exit_code, done.stdout) == (2, "heard one\n")
     assert "line 2 is not UTF-8" in done.stderr
+
+
+def test_an_endless_line_is_refused(tmp_path):
+    assert_one_message(run(project(tmp_path), "chat", input=b"x" * 2_000_000), 2, "line 1", "1,000,000")
 
 
 def test_japanese_and_emoji_survive_the_c_locale(tmp_path):
@@ -184,6 +188,19 @@ def test_ctrl_c_cancels_the_whole_chain_for_good(tmp_path):
         assert state(tmp_path)["pending_chains"] == []
         assert run(tmp_path, "resume").stdout == ""
     assert len(server.requests) == 2
+
+
+def test_a_second_chat_neither_waits_for_nor_prints_the_first_ones_work(tmp_path):
+    slow = Block(then="slow reply")
+    with (
+        ModelServer(lambda body: echo(body) if last(body) != "slow" else slow) as server,
+        started(served(tmp_path, server, "a", "b"), "chat", "a", "-m", "slow") as first,
+    ):
+        assert server.blocked.acquire(timeout=60)
+        assert run(tmp_path, "chat", "a").output == ""
+        assert run(tmp_path, "chat", "b", "-m", "quick").output == "heard quick\n"
+        slow.until.set()
+        assert first.stdout.read() == b"slow reply\n"
 
 
 def test_a_reply_that_was_never_shown_comes_first_and_once(tmp_path):

@@ -93,7 +93,7 @@ def test_the_local_model_answers_plain_questions_without_tools(tmp_path):
 def test_an_install_runs_the_demo_outside_the_checkout(tmp_path, source):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     pip = [tmp_path / "venv" / "bin" / "python", "-m", "pip", "--quiet"]
-    url = f"git+{CHECKOUT.as_uri()}"
+    url = CHECKOUT.as_uri().replace("file://", "git+file://localhost")  # older pips want a host
     if source == "wheel":
         subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, CHECKOUT], check=True)
         url = next(tmp_path.glob("reyn-*.whl")).as_uri()

@@ -15,7 +15,7 @@ from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.patch_stdout import StdoutProxy
 
-from reyn.cli.common import note, safe, say
+from reyn.cli.common import note, safe, say, utf8
 from reyn.cli.repl import slash
 from reyn.cli.repl.attachment import SPINNER_SECONDS, Attachment
 from reyn.errors import ReynError, StoreError
@@ -73,7 +73,7 @@ class _Repl(Completer):
                 say("Nothing to cancel. Ctrl-D leaves.")
             return None
         try:
-            return self._act(line)
+            return self._act(utf8(line, "the line"))
         except KeyboardInterrupt:
             return None
         except StoreError:
