@@ -167,12 +167,12 @@ class Host:
             plan = plan_rewind(self.log, self.view, seq, self.outside.file_hash, keep_files=keep_files)
             if dry_run:
                 return plan.report
-            if self.runtime.active:  # an op may still change a file, so stop first and plan again
-                self._settled.clear()
-                self.runtime.pause()
-                if self.runtime.stopping:
-                    await asyncio.wait(self.runtime.stopping)
-                plan = plan_rewind(self.log, self.view, seq, self.outside.file_hash, keep_files=keep_files)
+            self._settled.clear()
+            self.runtime.pause()  # an op may still change a file, so stop first and plan again
+            if self.runtime.stopping:
+                await asyncio.wait(self.runtime.stopping)
+            await self._ask(self.outside.edits(self.view, after_op=True))  # they belong to this branch
+            plan = plan_rewind(self.log, self.view, seq, self.outside.file_hash, keep_files=keep_files)
             self._unviewed, self._shown, self._by_chain = [], [], {}
             self._recent.clear()
             self._callers = callers.CallerChains(plan.world.view)

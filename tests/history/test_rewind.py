@@ -135,6 +135,14 @@ def test_edits_to_what_an_undone_spawn_made_stay_on_its_branch_and_are_named(tmp
     assert list(History(tmp_path).topologies()) == ["t"]
 
 
+def test_an_edit_that_a_running_fleet_has_not_seen_does_not_free_a_spawned_agent(tmp_path):
+    tell(project(tmp_path, "boss"), "hello", orders(["spawn_agent", {"name": "kid"}]), agent="boss")
+    with Fleet.open(tmp_path, model=ScriptedModel(obedient)) as fleet:
+        write(tmp_path, ".reyn/agents/kid/profile.yaml", {"name": "kid", "role": "Edited."})
+        fleet.rewind(end_of(tmp_path, 0))
+        assert list(fleet.history.agents()) == ["boss"]
+
+
 def test_a_file_that_a_person_changed_between_two_writes_goes_back_to_their_version(tmp_path):
     tell(project(tmp_path, permissions=ALLOW), "hello", orders(put("f.txt", "first")))
     write(tmp_path, "f.txt", "person")
