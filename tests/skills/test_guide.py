@@ -8,7 +8,7 @@ import pytest
 
 from reyn.project.skills import check_skill
 from reyn.testing import ScriptedModel, phase_output
-from tests.support.skills import frame, run, run_for_real
+from tests.support.skills import field, frame, run, run_for_real
 from tests.support.team import write
 
 GUIDE = (Path(__file__).parents[2] / "docs/skills.md").read_text(encoding="utf-8")
@@ -45,8 +45,9 @@ def test_the_guides_skill_lints_clean_and_runs(root, text, added):
 
 @pytest.mark.model
 @pytest.mark.timeout(1800)
-def test_the_guides_commands_work_on_the_real_model(tmp_path):
+def test_the_guides_two_phases_do_as_instructed_on_the_real_model(tmp_path):
     follow(tmp_path, GUIDE)
-    commands = [shlex.split(line)[2:] for line in GUIDE.splitlines() if line.startswith("reyn run support")]
-    for command, word in zip(commands, ("parcel|deliver", "lid"), strict=True):
-        assert re.search(f"(?i){word}", run_for_real(tmp_path, *command)["reply"])
+    command = next(line for line in GUIDE.splitlines() if line.startswith("reyn run support"))
+    reply = run_for_real(tmp_path, *shlex.split(command)[2:])["reply"]
+    assert re.search("(?i)sorry|apolog", reply)
+    assert field(tmp_path, "phase_completed", "artifact")[0]["data"]["topic"] == "delivery"
