@@ -1,4 +1,3 @@
-
 import pytest
 
 from reyn.testing import ScriptedModel, phase_output
