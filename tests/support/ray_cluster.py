@@ -108,6 +108,7 @@ class RayCluster:
             "HOME": str(self._home),
             "PYTHONPATH": str(Path(__file__).parents[2]),
             "PYTHONUNBUFFERED": "1",
+            "RAY_worker_maximum_startup_concurrency": "10",  # by default one for each core of the node
             "RAY_worker_niceness": "0",  # by default, any other load on the machine starves the fleets
         }
         output = folder / "output"
