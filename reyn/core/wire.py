@@ -24,6 +24,9 @@ REQUEST_OVERHEAD_BYTES = 400
 MAX_JSON_ACTIONS = 8
 MAX_LOCAL_ROUNDS = 3  # of actions in one turn
 
+# A small model does what it read last, and a synthesis ends with the request that it has acted on already.
+_REPORT_NOW = "[That has been done, and the responses are above. Tell me the facts in each of them.]"
+
 _TOOL_NAME = re.compile(r"[a-zA-Z][a-zA-Z0-9_-]{0,63}\Z")
 _REPLY_TEXT = re.compile(r'"reply_text"\s*:\s*"((?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+)')
 _ACTIONS = re.compile(r'\s*\{\s*"actions"')
@@ -50,6 +53,9 @@ def model_request(
         request.schema = _offer(offer)
     elif spec.tool_mode == "json":
         request.messages += map(_without_tools, history)
+        if purpose == "synthesis" and is_local(spec):
+            last = request.messages[-1]
+            request.messages[-1] = {**last, "content": f"{last['content']}\n\n{_REPORT_NOW}"}
         request.schema = _narrowed(_offer(offer), spec, history)
     else:
         request.messages += history

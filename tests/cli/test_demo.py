@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from reyn.cli import cli
+from reyn.cli.demo import QUESTION
 from tests.support.model_server import HttpError, ModelServer
 from tests.support.served import asking, last, speaker, synthesising
 from tests.support.team import assert_sound, events, write
@@ -30,11 +32,19 @@ def assert_fanned_out(root, printed):
     assert_sound(root)
 
 
+def long_words(text):
+    return set(re.findall(r"\w{6,}", text.lower()))
+
+
 def demo(folder, *command):
     env = {name: value for name, value in os.environ.items() if name not in ("REYN_MODEL", "PYTHONPATH")}
     done = subprocess.run([*command, "demo"], cwd=folder, env=env, capture_output=True, encoding="utf-8")
     assert done.returncode == 0, done.stdout + done.stderr
     assert_fanned_out(folder / "reyn-demo", done.stdout)
+    *_, first, second = events(folder / "reyn-demo", "agent_message_sent")
+    reply = events(folder / "reyn-demo", "final_reply")[-1]["text"]
+    for response in (first, second):  # the reply draws on both, whatever they said
+        assert long_words(response["text"]) - long_words(QUESTION) & long_words(reply), reply
     assert all(event["model"].startswith("local/") for event in events(folder / "reyn-demo", "llm_called"))
 
 
