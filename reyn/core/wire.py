@@ -25,7 +25,7 @@ MAX_JSON_ACTIONS = 8
 MAX_LOCAL_ROUNDS = 3  # of actions in one turn
 
 # A small model does what it read last, and a synthesis ends with the request that it has acted on already.
-_REPORT_NOW = "[That has been done, and the responses are above. Tell me the facts in each of them.]"
+_REPORT_NOW = "They have answered. Combine all the responses above into one short answer."
 
 _TOOL_NAME = re.compile(r"[a-zA-Z][a-zA-Z0-9_-]{0,63}\Z")
 _REPLY_TEXT = re.compile(r'"reply_text"\s*:\s*"((?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+)')
@@ -51,11 +51,11 @@ def model_request(
     elif purpose == "phase":
         request.messages += history
         request.schema = _offer(offer)
+    elif spec.tool_mode == "json" and purpose == "synthesis" and is_local(spec):
+        # Shown its earlier decisions, or held to JSON, it writes another decision in place of an answer.
+        request.messages.append({"role": "user", "content": f"{history[-1]['content']}\n\n{_REPORT_NOW}"})
     elif spec.tool_mode == "json":
         request.messages += map(_without_tools, history)
-        if purpose == "synthesis" and is_local(spec):
-            last = request.messages[-1]
-            request.messages[-1] = {**last, "content": f"{last['content']}\n\n{_REPORT_NOW}"}
         request.schema = _narrowed(_offer(offer), spec, history)
     else:
         request.messages += history

@@ -55,12 +55,14 @@ def test_a_model_that_acts_whenever_it_may_is_brought_to_a_reply(tmp_path, names
 
 
 @pytest.mark.parametrize("first", [decided(ASK_B, ASK_B), decided(ASK_B)[:-4]], ids=["repeated", "cut short"])
-def test_a_flawed_decision_still_asks_once_and_the_synthesis_can_only_reply(tmp_path, first):
-    fleet, model = small_model(tmp_path, {"a": [first, decided(reply="so")], "b": [decided(reply="because")]})
+def test_a_flawed_decision_still_asks_once_and_the_synthesis_is_prose(tmp_path, first):
+    fleet, model = small_model(tmp_path, {"a": [first, "so"], "b": [decided(reply="because")]})
     with fleet:
         assert fleet.ask("a", "go").text == "so"
     assert [request.agent for request in model.requests] == ["a", "b", "a"]
-    assert not allows(model.requests[-1], decided(ASK_B))
+    synthesis = model.requests[-1]
+    assert (synthesis.schema, synthesis.tools) == (None, None)
+    assert "because" in str(synthesis.messages) and "agent.peer__" not in str(synthesis.messages)
 
 
 @pytest.mark.parametrize(
