@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar, Union
 from msgspec import Struct, msgpack
 
 from actors import _records as records
+from actors._bodies import Bodies
 from actors._records import AnyStep, Event, Letter
 
 S = TypeVar("S")
@@ -94,6 +95,11 @@ class Rules(Generic[V]):
     observers: Mapping[type, Callable[[V, Any, Context[V]], None]]
     results: Any = Any  # the type of what effects return
     version: int = 1  # of the shape of the states and the view; snapshots of another are ignored
+    vocabulary: bytes = b""  # strings that most commits hold, for compression; it can never change
+
+    @cached_property
+    def bodies(self) -> Bodies:
+        return Bodies(self.vocabulary)
 
     @cached_property
     def event_type(self) -> Any:
@@ -101,10 +107,14 @@ class Rules(Generic[V]):
         return Union[(*own, *self.events)]
 
     @cached_property
-    def decode(self) -> Callable[[bytes], list[AnyStep]]:
-        """Reads the body of one frame."""
+    def decode_steps(self) -> Callable[[bytes], list[AnyStep]]:
+        """Reads a list of steps in MessagePack."""
         finished: Any = records.Finished
         own = (finished[self.results], records.Crashed, records.Interrupted, records.Fired)
         step: Any = records.Step
         steps: Any = list
         return msgpack.Decoder(steps[step[Union[(*own, *self.inputs)], self.event_type]]).decode
+
+    def decode(self, body: bytes) -> list[AnyStep]:
+        """Reads the body of one frame."""
+        return self.decode_steps(self.bodies.unpack(body))

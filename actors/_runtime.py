@@ -32,7 +32,7 @@ V = TypeVar("V")
 Reply = Callable[[AnyStep | Exception], None]
 
 MAX_STEPS_PER_COMMIT = 4096
-MAX_IDLE_ACTORS = 256
+MAX_IDLE_ACTORS = 1024
 SNAPSHOT_EVENTS = 20_000  # at least this many between two snapshots; a tenth as many on closing
 SNAPSHOT_BYTES_PER_EVENT = 100  # and more for a large state, so that snapshots cost a fixed share
 
@@ -128,7 +128,7 @@ class Runtime(Generic[V]):
         step: AnyStep = Step(self.log.last + 1, actor, "", self._ts(), self._clock, None, list(events))
         world.apply(step)
         try:
-            self.log.append(_encode([step]), len(events), parent)
+            self.log.append(self.rules.bodies.pack(_encode([step])), len(events), parent)
         except LogError as error:
             self._fail(error)
             raise
@@ -176,7 +176,7 @@ class Runtime(Generic[V]):
         try:
             steps, encoded = self._decide_all(replies)
             if steps:
-                self.log.append(_encode(encoded), steps[-1].last - steps[0].seq + 1)
+                self.log.append(self.rules.bodies.pack(_encode(encoded)), steps[-1].last - steps[0].seq + 1)
         except Exception as error:
             self._fail(error)
             for reply, _ in replies:
@@ -249,7 +249,7 @@ class Runtime(Generic[V]):
         _logger.error("%s failed", step.actor, exc_info=error)
         self._reload(batch)
         try:
-            self.rules.decode(_encode([step]))
+            self.rules.decode_steps(_encode([step]))
         except Exception:
             if not isinstance(step.message, Finished):
                 return step

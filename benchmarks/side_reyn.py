@@ -17,7 +17,7 @@ from typing import Any
 
 from benchmarks.work import TEXT_BYTES, Figures, check, folder_bytes, median_seconds, serve, text
 from reyn import AsyncFleet, Fleet
-from reyn.testing import ScriptedModel, delegate
+from reyn.testing import Completion, ScriptedModel, delegate
 
 
 def write(path: Path, data: Any) -> None:
@@ -49,7 +49,9 @@ class Model(ScriptedModel):
         self.requests.clear()
         self.calls[request.purpose] += 1
         peers = self._delegates.get(request.agent) if request.purpose == "router" else None
-        return [delegate(peer, text()) for peer in peers] if peers else text()
+        if peers:
+            return Completion("", tuple(delegate(peer, text()) for peer in peers), 100, 50)
+        return Completion(text(), (), 100, 50)
 
     def check(self, expected: int) -> None:
         """Summaries of long histories are extra work that the peers do not do."""

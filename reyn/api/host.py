@@ -26,7 +26,7 @@ from reyn.core.wire import partial_reply
 from reyn.errors import ReynError, StoreError, UsageError
 from reyn.history.rewind import RewindReport, plan_rewind
 
-LAZY_SECONDS = 0.05  # how long views and "this was shown" may trail the commit
+LAZY_SECONDS = 0.25  # how long views and "this was shown" may trail the commit
 MAX_RECENT_MESSAGES = 1000
 RUNNING = "running"  # waited on like a chain's id
 

@@ -25,7 +25,10 @@ class Access:
     base: str | None  # None if the base directories that apply have nothing in common
 
     def denies_tool(self, name: str) -> str | None:
-        return next((who for who, c in self.layers if _blocks(c.tool_allow, c.tool_deny, name)), None)
+        for who, layer in self.layers:
+            if _blocks(layer.tool_allow, layer.tool_deny, name):
+                return who
+        return None
 
     def denies_skill(self, name: str) -> str | None:
         blocked = (who for who, c in self.layers if _blocks(c.skill_allow, c.skill_deny, name))

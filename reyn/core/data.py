@@ -23,9 +23,9 @@ def clip(text: str, length: int) -> str:
     return line if len(line) <= length else line[: length - 1] + "…"
 
 
-def storable(value: Any) -> Any:
-    """Refuses what the log could not hold or give back."""
-    level = [value]
+def storable(value: Any, *, shallow: bool = False) -> Any:
+    """Refuses what the log could not hold or give back. If `shallow`, its nesting is known to be fine."""
+    level = [] if shallow else [value]
     for _ in range(MAX_NESTING):
         level = [
             child
@@ -51,7 +51,7 @@ def parse_object(text: str) -> dict[str, Any]:
         raise Refusal("invalid_json", "it is not valid JSON") from error
     if not isinstance(value, dict):
         raise Refusal("invalid_json", "it is not a JSON object")
-    storable(value)
+    storable(value, shallow=text.count("{") + text.count("[") < MAX_NESTING)
     return value
 
 

@@ -18,6 +18,7 @@ def date(day: int) -> str:
         year += 1
 
 
+@lru_cache(maxsize=2)
 def timestamp(ts: int) -> str:
     day, ms = divmod(ts, DAY_MS)
     return f"{date(day)}T{ms // 3_600_000:02}:{ms // 60_000 % 60:02}:{ms // 1000 % 60:02}.{ms % 1000:03}Z"

@@ -22,7 +22,7 @@ WORDING = 2
 PEER, SKILL, MCP = "agent.peer__", "skill__", "mcp__"
 MAX_LISTED = 256  # peers, and notes in a layer; the rest can still be named
 MAX_DESCRIBED_MCP_TOOLS = 20
-MAX_MEMO = 2048
+MAX_MEMO = 8192
 
 _NATIVE = """You are an agent in a team. Answer directly when you can.
 Peers and skills work in parallel; their answers come in a later message, so do not wait or ask twice.

@@ -14,6 +14,16 @@ from reyn.core.run import RUN
 from reyn.core.session import SESSION
 from reyn.core.view import REGISTRY, Registry, observe
 
+# Pieces of MessagePack from the commonest steps. Stored logs are read with it, so it must stay as it is.
+_VOCABULARY = (
+    b"\xb2agent_message_sent\xa7request\xa8response\xb6agent_message_received\xadchain_waiting"
+    b"\xaechain_resolved\xa6source\xaerouter_decided\xa2id\xa4name\xadinvoke_action\xa9arguments"
+    b"\xadtool_returned\xa9synthesis\xadinterim_reply\xacoutbox_shown\xa8registry\xd9\x20\x93\xa3say"
+    b"\xa7default\xd9\x91\x94\xacuser_message\xb1session/default/\x92\x91\xb0message_received\x9a"
+    b"\xaallm_called\xa6router\xa8standard\x93\xa8finished\x84\xa6result\xaacompletion\xa4text\xd9"
+    b"\xacinput_tokens\xadoutput_tokens\x92\x95\xadllm_responded\x94\xabfinal_reply"
+)
+
 RULES = Rules(
     kinds={REGISTRY: REGISTRY_ACTOR, "session": SESSION, "monitor": MONITOR, "run": RUN, "op": OP},
     events=(*events.ALL, *callers.EVENTS),
@@ -21,6 +31,7 @@ RULES = Rules(
     results=Completion | ModelFailure | OpResult | FileChange,
     view=Registry,
     observers=observe,
+    vocabulary=_VOCABULARY,
     version=1,  # raise it when a state's shape or an `evolve` changes, so that old snapshots are ignored
 )
 

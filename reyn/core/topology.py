@@ -37,6 +37,13 @@ def default_topology(view: Registry) -> Topology:
 
 
 def permit(view: Registry, a: Agent, b: Agent) -> bool:
+    known: dict[int, bool] = view.memo.setdefault(("permit", a.id), {})
+    if b.id not in known:
+        known[b.id] = _permit(view, a, b)
+    return known[b.id]
+
+
+def _permit(view: Registry, a: Agent, b: Agent) -> bool:
     if a is b:
         return False
     shared = [view.topologies[name] for name in a.topologies if name in b.topologies]
@@ -60,7 +67,7 @@ def peers(view: Registry, agent: Agent) -> Iterator[Agent]:
     )
     seen = set()
     for name in candidates:
-        if name not in seen and permit(view, agent, view.agents[name]):
+        if name not in seen and _permit(view, agent, view.agents[name]):
             seen.add(name)
             yield view.agents[name]
 
@@ -69,7 +76,7 @@ def edges(view: Registry, topology: Topology) -> Iterator[tuple[str, str]]:
     """The sends that this topology allows and that no rule above it overrides."""
     for sender in topology.members:
         for receiver in _neighbours(topology, sender):
-            if permit(view, view.agents[sender], view.agents[receiver]):
+            if _permit(view, view.agents[sender], view.agents[receiver]):
                 yield sender, receiver
 
 

@@ -105,7 +105,7 @@ def unpack(data: bytes, name: str) -> Run:
         raise refusal("it is damaged or cut short (the checksum does not match); export or copy it again")
     try:
         body = msgpack.decode(data[_HEADER.size :], type=_Body)
-        steps = RULES.decode(bytes(body.steps))
+        steps = RULES.decode_steps(bytes(body.steps))
     except (DecodeError, UnicodeError, RecursionError) as error:
         cause = str(error)[:200]
         raise refusal(f"it holds a record that this release does not know ({cause}); upgrade reyn") from None

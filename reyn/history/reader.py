@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from msgspec import to_builtins
-
 from actors import Step, World, load, read_steps
 from eventstore import Log
 from reyn.core.data import clip, dumps
@@ -93,7 +91,7 @@ def events(
     flattener = flattener or Flattener()
     for step in read_steps(RULES, log, spans):
         for _, record in flattener.records(step):
-            yield to_builtins(record)
+            yield record
 
 
 def brief(event: dict[str, Any]) -> str:

@@ -1,9 +1,11 @@
 """Events and history lines as flat objects, for `reyn events` and the `.jsonl` views."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
+from operator import attrgetter
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec import Struct, defstruct, to_builtins
 
 from actors import Event, Step
 from reyn.core import events as ev
@@ -12,12 +14,65 @@ from reyn.core.definitions import Note, Profile, Settings
 from reyn.core.tasks import run_report
 from reyn.core.view import UNRESTRICTED, agent_at
 
-Record = dict[str, Any]
+_HIDDEN = ("to", "kept", "agent")  # an address, a copy of state, and a column of every line
+# Fields that come last in their events, and are left out when they have these values.
+_USUAL = {"grant": UNRESTRICTED, "reserved_usd": None, "texts": {}, "request_id": ""}
+
+
+class Line(Struct, omit_defaults=True, gc=False):
+    """Each type of event has a subclass with its fields."""
+
+    seq: int
+    ts: str
+    type: str
+    agent: str | None
+    agent_id: str
+    chain_id: str | None
+
+
+class _Meta(Struct, gc=False):
+    chain_id: str | None
+    source: str
+
+
+class HistoryLine(Struct, gc=False):
+    seq: int
+    ts: str
+    role: str
+    text: str
+    meta: _Meta
 
 
 def event_type(event: Event) -> str:
     tag = str(event.__struct_config__.tag)
     return event.kind + tag.removeprefix("op") if isinstance(event, ev.OpStarted | ev.OpCompleted) else tag
+
+
+def _defined_for(event: ev.DefinitionChanged) -> str:
+    definition = event.definition
+    if isinstance(definition, Profile):
+        return definition.name
+    return definition.agent if isinstance(definition, Note) else ""
+
+
+_AGENT_OF: dict[type, Callable[[Any], str]] = {
+    ev.AgentMessageSent: attrgetter("from_agent"),
+    ev.QuestionAnswered: lambda event: agent_at(event.to),
+}
+
+
+@cache
+def _shape(kind: type[Event]) -> tuple[Any, str, Callable[[Any], Any], Callable[[Any], str] | None]:
+    """The line's class, the tag if that is its type, and how to get the fields and the agent.
+
+    The views are a third of the cost of a step, so this is worked out once for each type of event.
+    """
+    names = [name for name in kind.__struct_fields__ if name not in _HIDDEN]
+    specs: list[Any] = [(name, Any, _USUAL[name]) if name in _USUAL else (name, Any) for name in names]
+    values = attrgetter(*names) if len(names) > 1 else lambda event: [getattr(event, n) for n in names]
+    tag = "" if kind in (ev.OpStarted, ev.OpCompleted) else str(kind.__struct_config__.tag)
+    agent = attrgetter("agent") if "agent" in kind.__struct_fields__ else _AGENT_OF.get(kind)
+    return defstruct(kind.__name__, specs, bases=(Line,)), tag, values, agent
 
 
 class Flattener:
@@ -26,77 +81,57 @@ class Flattener:
     def __init__(self, agent_id: str = Settings().agent_id) -> None:
         self.agent_id = agent_id
 
-    def records(self, step: Step[Any, Any]) -> Iterator[tuple[Event, Record]]:
-        ts, actor = timestamp(step.ts), agent_at(step.actor)
+    def lines(self, step: Step[Any, Any]) -> list[Line]:
+        ts, actor, lines = timestamp(step.ts), agent_at(step.actor), []
         for seq, topic, event in step.walk():
-            kind, agent, fields = type(event), actor, asdict(event)
-            if kind is ev.AgentMessageSent:
-                agent = event.from_agent
-            elif kind is ev.DefinitionChanged:
-                definition = event.definition
-                if isinstance(definition, Settings):
-                    self.agent_id = definition.agent_id
-                elif isinstance(definition, Profile | Note):
-                    agent = actor or (
-                        definition.name if isinstance(definition, Profile) else definition.agent
-                    )
-            elif kind is ev.Rewound:
-                del fields["kept"]
-            elif kind is ev.QuestionAnswered:
-                agent = agent_at(event.to)
-            elif kind is ev.LlmCalled and not event.texts:
-                del fields["texts"]
-            fields.pop("to", None)
-            if fields.get("grant") == UNRESTRICTED:
-                del fields["grant"]
-            yield (
-                event,
-                {
-                    "seq": seq,
-                    "ts": ts,
-                    "type": event_type(event),
-                    "agent": agent or None,
-                    "agent_id": self.agent_id,
-                    "chain_id": topic or None,
-                    **fields,
-                },
+            line, tag, values, agent_of = _shape(type(event))
+            agent = agent_of(event) if agent_of else actor
+            if type(event) is ev.DefinitionChanged:
+                agent = agent or _defined_for(event)
+                if isinstance(event.definition, Settings):
+                    self.agent_id = event.definition.agent_id
+            lines.append(
+                line(
+                    seq,
+                    ts,
+                    tag or event_type(event),
+                    agent or None,
+                    self.agent_id,
+                    topic or None,
+                    *values(event),
+                )
             )
+        return lines
+
+    def records(self, step: Step[Any, Any]) -> Iterator[tuple[Event, dict[str, Any]]]:
+        """Each event with its line as JSON data."""
+        return zip(step.events, to_builtins(self.lines(step)), strict=True)
 
 
-def history_lines(event: Event, record: Record) -> list[tuple[str, Record]]:
-    """What the event adds to whose `history.jsonl`."""
-    agent = record["agent"]
-    match event:
-        case ev.AgentMessageSent():
-            lines = [
-                (event.from_agent, "assistant", event.text, f"agent_{event.kind}_outgoing"),
-                (event.to_agent, "user", event.text, f"agent_{event.kind}"),
-            ]
-        case ev.UserMessage():
-            lines = [(agent, "user", event.text, "user")]
-        case ev.Replied():
-            lines = [(agent, "assistant", event.text, "error" if event.error else "reply")]
-        case ev.Interim():
-            lines = [(agent, "assistant", event.text, "interim")]
-        case ev.SessionSpawned():
-            lines = [(event.to_agent, "user", event.request, "session_request")]
-        case ev.SessionFinished():
-            lines = [(agent_at(event.to), "user", event.text, "session_result")]
-        case ev.SkillEnded() if event.to.startswith("monitor/"):
-            lines = [(agent, "user", run_report(event)[0], "skill_result")]
-        case _:
-            return []
-    seq, ts, chain_id = record["seq"], record["ts"], record["chain_id"]
-    return [
-        (
-            owner,
-            {
-                "seq": seq,
-                "ts": ts,
-                "role": role,
-                "text": text,
-                "meta": {"chain_id": chain_id, "source": source},
-            },
-        )
-        for owner, role, text, source in lines
-    ]
+def _sent(event: ev.AgentMessageSent) -> tuple[tuple[str, str, str, str], ...]:
+    source = f"agent_{event.kind}"
+    return (
+        (event.from_agent, "assistant", event.text, source + "_outgoing"),
+        (event.to_agent, "user", event.text, source),
+    )
+
+
+def _skill_ended(event: ev.SkillEnded) -> tuple[tuple[str, str, str, str], ...]:
+    from_chat = event.to.startswith("monitor/")
+    return ((event.agent, "user", run_report(event)[0], "skill_result"),) if from_chat else ()
+
+
+# What an event adds to the histories: whose, the role, the text and the source.
+SAID: dict[type, Callable[[Any, Any], tuple[tuple[str, str, str, str], ...]]] = {
+    ev.AgentMessageSent: lambda e, agent: _sent(e),
+    ev.UserMessage: lambda e, agent: ((agent, "user", e.text, "user"),),
+    ev.Replied: lambda e, agent: ((agent, "assistant", e.text, "error" if e.error else "reply"),),
+    ev.Interim: lambda e, agent: ((agent, "assistant", e.text, "interim"),),
+    ev.SessionSpawned: lambda e, agent: ((e.to_agent, "user", e.request, "session_request"),),
+    ev.SessionFinished: lambda e, agent: ((agent_at(e.to), "user", e.text, "session_result"),),
+    **dict.fromkeys((ev.SkillCompleted, ev.SkillAborted, ev.SkillFailed), lambda e, agent: _skill_ended(e)),
+}
+
+
+def history_line(line: Line, role: str, text: str, source: str) -> HistoryLine:
+    return HistoryLine(line.seq, line.ts, role, text, _Meta(line.chain_id, source))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from zlib import crc32
 
 from msgspec import DecodeError, Struct, json, msgpack
@@ -18,7 +18,7 @@ from reyn.core.data import clip
 from reyn.core.definitions import Note
 from reyn.core.rules import RULES
 from reyn.core.view import Registry, workspace
-from reyn.project.flat import Flattener, history_lines
+from reyn.project.flat import SAID, Flattener, history_line
 from reyn.project.location import STATE
 from reyn.project.sources import INDEX, memory_folder
 
@@ -29,10 +29,11 @@ _SPECIAL = frozenset(
     (ev.PhaseCompleted, ev.SkillCompleted, ev.OpCompleted, ev.DefinitionChanged, ev.DefinitionRemoved)
 )
 _SAVED = re.compile(r"(final|\d+-.+)\.json\Z")  # an agent may keep files of its own beside these
+_ByAgent = dict[str | None, list[Any]]
 _encode_lines = json.Encoder().encode_lines
 
 
-class _Written(NamedTuple):
+class _Written(Struct, frozen=True, array_like=True, gc=False):
     """A file as it was left. The checksum is consulted only when the other two say that it was touched."""
 
     size: int = 0
@@ -89,11 +90,11 @@ class Views:
             status = os.stat(path)
             if left is None:
                 os.unlink(path)
-            elif (status.st_size, status.st_mtime_ns) != left[:2]:
+            elif (status.st_size, status.st_mtime_ns) != (left.size, left.changed_ns):
                 if status.st_size < left.size or _checksum(path, left.size) != left.checksum:
                     return False
                 os.truncate(path, left.size)
-                mark.files[name] = left._replace(changed_ns=os.stat(path).st_mtime_ns)
+                mark.files[name] = _Written(left.size, os.stat(path).st_mtime_ns, left.checksum)
         return True
 
     def _existing(self) -> list[str]:
@@ -136,30 +137,33 @@ class Views:
             self._marked = self._seq
 
     def _write(self, steps: Iterable[Step[Any, Any]], view: Registry) -> None:
-        lines: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)
+        events: defaultdict[str | None, list[Any]] = defaultdict(list)
+        history: defaultdict[str | None, list[Any]] = defaultdict(list)
         layers: set[str] = set()
-        flushed = self._seq
+        flushed, lines_of = self._seq, self._flattener.lines
         try:
             for step in steps:
-                for event, record in self._flattener.records(step):
-                    lines[record["agent"] or "", _FILES[0]].append(record)
-                    for owner, line in history_lines(event, record):
-                        lines[owner, _FILES[1]].append(line)
-                    if type(event) in _SPECIAL:
-                        self._special(step, event, record, layers)
-                self._seq = step.last
+                for event, line in zip(step.events, lines_of(step), strict=True):
+                    events[line.agent].append(line)
+                    kind = type(event)
+                    if kind in SAID:
+                        for owner, role, text, source in SAID[kind](event, line.agent):
+                            history[owner].append(history_line(line, role, text, source))
+                    if kind in _SPECIAL:
+                        self._special(step, event, line.seq, layers)
+                    self._seq = line.seq
                 if self._seq - flushed > _BUFFER_LINES:
                     flushed = self._seq
-                    self._flush(lines, view)
-            self._flush(lines, view)
+                    self._flush(events, history, view)
+            self._flush(events, history, view)
             self._write_indexes(layers, view)
         except OSError:
             self._off = True
 
-    def _special(self, step: Step[Any, Any], event: Any, record: dict[str, Any], layers: set[str]) -> None:
+    def _special(self, step: Step[Any, Any], event: Any, seq: int, layers: set[str]) -> None:
         match event:
             case ev.PhaseCompleted():
-                self._save(step.actor, "artifacts", f"{record['seq']}-{event.artifact.type}", event.artifact)
+                self._save(step.actor, "artifacts", f"{seq}-{event.artifact.type}", event.artifact)
             case ev.SkillCompleted():
                 self._save(step.actor, "artifacts", "final", event.artifact)
             case ev.OpCompleted() if event.to:
@@ -173,18 +177,19 @@ class Views:
                 elif kind == "agent":
                     self._clear(name)
 
-    def _flush(self, lines: dict[tuple[str, str], list[Any]], view: Registry) -> None:
-        for (agent, file), records in lines.items():
-            if not agent:
-                self._append(file, _encode_lines(records))
-            elif agent in view.agents:
-                born = view.agents[agent].id  # earlier lines are those of a removed agent of that name
-                if own := [record for record in records if record["seq"] >= born]:
-                    self._append(f"agents/{agent}/{file}", _encode_lines(own))
-        lines.clear()
+    def _flush(self, events: _ByAgent, history: _ByAgent, view: Registry) -> None:
+        for file, by_agent in zip(_FILES, (events, history), strict=True):
+            for agent, lines in by_agent.items():
+                if not agent:
+                    self._append(file, _encode_lines(lines))
+                elif agent in view.agents:
+                    born = view.agents[agent].id  # earlier lines are those of a removed agent of that name
+                    if own := lines if lines[0].seq >= born else [line for line in lines if line.seq >= born]:
+                        self._append(f"agents/{agent}/{file}", _encode_lines(own))
+            by_agent.clear()
 
     def _append(self, name: str, data: bytes) -> None:
-        left = self._files.get(name, _Written())
+        left = self._files.get(name) or _Written()
         if not left.size:
             os.makedirs(os.path.dirname(self._state + name), exist_ok=True)
         descriptor = os.open(self._state + name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)

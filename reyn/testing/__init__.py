@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from reyn.core.definitions import Profile, Topology
+from reyn.core.ports import Completion, ModelFailure
 from reyn.testing._scripted import ScriptedModel, action, delegate, phase_output, silence, tool
 
 if TYPE_CHECKING:
@@ -12,7 +13,9 @@ if TYPE_CHECKING:
     from reyn.testing._tree import Delegation
 
 __all__ = [
+    "Completion",
     "Delegation",
+    "ModelFailure",
     "Played",
     "Profile",
     "ScriptedModel",

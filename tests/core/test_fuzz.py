@@ -107,7 +107,7 @@ def take(world, actor, message):
     """One real step, which must also survive the trip through the log."""
     step = Step(world.seq + 1, actor, "chain", 0, 0, message, [])
     world.run(step)
-    RULES.decode(msgpack.encode([step]))
+    RULES.decode_steps(msgpack.encode([step]))
     return step.events
 
 
@@ -159,7 +159,7 @@ def phase_output(random):
             event, outcome = phases.decision(text, _EXITS, True), "read"
         except Refusal as refusal:
             event, outcome = ev.ValidationError("draft", refusal.message), "refused"
-        RULES.decode(msgpack.encode([Step(1, "run/a/1", "", 0, 0, None, [event])]))
+        RULES.decode_steps(msgpack.encode([Step(1, "run/a/1", "", 0, 0, None, [event])]))
         return outcome
 
     return text, read
