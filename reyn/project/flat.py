@@ -12,11 +12,11 @@ from reyn.core import events as ev
 from reyn.core.dates import timestamp
 from reyn.core.definitions import Note, Profile, Settings
 from reyn.core.tasks import run_report
-from reyn.core.view import UNRESTRICTED, agent_at
+from reyn.core.view import agent_at
 
 _HIDDEN = ("to", "kept", "agent")  # an address, a copy of state, and a column of every line
 # Fields that come last in their events, and are left out when they have these values.
-_USUAL = {"grant": UNRESTRICTED, "reserved_usd": None, "texts": {}, "request_id": ""}
+_USUAL = {"reserved_usd": None, "texts": {}, "request_id": ""}
 
 
 class Line(Struct, omit_defaults=True, gc=False):
