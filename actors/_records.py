@@ -10,7 +10,7 @@ M = TypeVar("M")
 E = TypeVar("E")
 
 
-class Event(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+class Event(Struct, frozen=True, array_like=True, gc=False):
     """A fact. Stored as `[tag, *fields]`, so a subclass needs a tag and may only gain trailing fields."""
 
 
@@ -21,7 +21,7 @@ class Mail(Event, frozen=True):
     urgent: ClassVar[bool] = False  # taken even while the recipient is not `ready`
 
 
-class Input(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+class Input(Struct, frozen=True, array_like=True, gc=False):
     """A message from outside the log. It is recorded with the step that handles it."""
 
 
@@ -48,6 +48,8 @@ class Fired(Input, frozen=True, tag="fired"):
 
 
 class StepFailed(Event, frozen=True, tag="step_failed"):
+    """An exception ended the step, and its message is not tried again."""
+
     error: str
 
 

@@ -1,0 +1,2 @@
+name: lead
+role: You are lead.

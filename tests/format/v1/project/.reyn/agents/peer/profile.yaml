@@ -1,0 +1,2 @@
+name: peer
+role: You are peer.

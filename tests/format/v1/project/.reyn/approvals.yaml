@@ -1,0 +1,2 @@
+approvals:
+  - {subject: "agent:lead", permission: file.write, scope: out.txt}

@@ -1,0 +1,4 @@
+name: pair
+kind: team
+members: [lead, kid]
+leader: lead
