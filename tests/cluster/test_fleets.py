@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import shutil
@@ -54,7 +55,7 @@ class Relay:
         system, first, *_ = (message["content"] for message in body["messages"])
         job = "job-" + first.partition("job-")[2].split()[0]
         called = [c["function"]["name"] for m in body["messages"] for c in m.get("tool_calls", ())]
-        stage = "work" if "You are worker." in system else ("save", "ask", "read", "reply")[len(called)]
+        stage = "work" if "peer__worker" not in system else ("save", "ask", "read", "reply")[len(called)]
         self.calls[job, stage] += 1
         match stage:
             case "save":
@@ -177,3 +178,20 @@ def test_an_address_where_nothing_listens_is_refused(tmp_path, store):
         done = reyn(tmp_path, "run", "summarize", "--batch", "in.jsonl", "-o", "out", "--ray", address)
     assert done.returncode == 2
     assert "cannot join a Ray cluster" in done.stderr
+
+
+def test_a_wait_can_be_abandoned_without_disturbing_the_others(tmp_path, store, name):
+    async def main(root):
+        async with cluster.open_async_fleet(root) as fleet:
+            chain_id = await fleet.send("lead", "hello")
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(fleet.wait(chain_id), 0.2)
+            dropped, kept = (asyncio.create_task(fleet.wait(chain_id)) for _ in range(2))
+            assert not (await fleet.wait(chain_id, timeout=0.1)).done
+            dropped.cancel()
+            held.until.set()
+            return (await kept).text
+
+    held = Block()
+    with ModelServer(lambda body: held) as server:
+        assert asyncio.run(main(served(tmp_path, server, store, "lead"))) == "late"
