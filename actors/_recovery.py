@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec import DecodeError, msgpack
 
+from actors._collector import Uncollected
 from actors._records import AnyStep, Event, StepFailed
 from actors._rules import Rules
 from actors._world import World, blank
@@ -58,8 +59,9 @@ def load(rules: Rules[V], log: Log, at: int | None = None) -> World[V]:
     if spans is None:
         spans = branch or (log.branch(at) if at else [])
     apply = world.apply
-    for step in read_steps(rules, log, spans):
-        apply(step)
+    with Uncollected():
+        for step in read_steps(rules, log, spans):
+            apply(step)
     world.ctx.stirred.clear()
     return world
 

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import pykka
 from msgspec import Raw, msgpack
 
+from actors._collector import Uncollected
 from actors._dispatcher import EventSourcedActor
 from actors._records import (
     AnyStep,
@@ -168,7 +169,11 @@ class Runtime(Generic[V]):
     def _schedule(self) -> None:
         if not self._scheduled:
             self._scheduled = True
-            self.loop.call_soon(self._commit)
+            self.loop.call_soon(self._turn)
+
+    def _turn(self) -> None:
+        with Uncollected():
+            self._commit()
 
     def _commit(self) -> None:
         self._scheduled = False

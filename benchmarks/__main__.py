@@ -62,19 +62,28 @@ def measure(side: str, workload: str, **arguments: Any) -> Figures:
     return figures
 
 
-def race(workload: str, **arguments: Any) -> Figures:
+def _repeats(side: str, repeats: int) -> int:
+    """reyn's blocks must outlast the 0.25 s by which its views may trail. The peers put nothing off."""
+    return repeats if side == "reyn" else max(5, repeats // 25 * 5)
+
+
+def race(workload: str, repeats: int, **arguments: Any) -> Figures:
     rounds = [
-        {side: measure(side, workload, **arguments)["seconds"] for side in SIDES} for _ in range(ROUNDS)
+        {
+            side: measure(side, workload, **arguments, repeats=_repeats(side, repeats))["seconds"]
+            for side in SIDES
+        }
+        for _ in range(ROUNDS)
     ]
     return {side: statistics.median(times[side] for times in rounds) for side in SIDES}
 
 
 def compare(url: str, chart_file: Path | None) -> dict[str, Any]:
     races = {
-        "chain": ("A→B→C→D and back: 7 model calls", race("chain", hops=3, repeats=100)),
-        "fanout": ("Fan-out: 1→200→1", race("fanout", width=200, repeats=11)),
-        "concurrent": ("100 such chains at once", race("concurrent", chains=100, repeats=3)),
-        "http": ("The chain through a loopback HTTP model", race("chain", hops=3, repeats=50, url=url)),
+        "chain": ("A→B→C→D and back: 7 model calls", race("chain", hops=3, repeats=500)),
+        "fanout": ("Fan-out: 1→200→1", race("fanout", width=200, repeats=50)),
+        "concurrent": ("100 such chains at once", race("concurrent", chains=100, repeats=15)),
+        "http": ("The chain through a loopback HTTP model", race("chain", hops=3, repeats=200, url=url)),
     }
     if chart_file:
         chart_file.write_text(chart(dict(races.values())), encoding="utf-8")
@@ -101,8 +110,8 @@ def scale(url: str) -> dict[str, Any]:
     """Each figure of reyn at ten times the work, over the same at its usual size."""
     workloads: dict[str, tuple[str, str, int, dict[str, Any]]] = {
         "chain": ("chain", "hops", 3, {"repeats": 50}),
-        "fanout": ("fanout", "width", 200, {"repeats": 5}),
-        "concurrent": ("concurrent", "chains", 100, {"repeats": 3}),
+        "fanout": ("fanout", "width", 200, {"repeats": 20}),
+        "concurrent": ("concurrent", "chains", 100, {"repeats": 5}),
         "http": ("chain", "hops", 3, {"repeats": 20, "url": url}),
         "storage": ("storage", "turns", 1000, {}),
         "late_turns": ("late_turns", "turns", 10_000, {}),

@@ -202,7 +202,7 @@ def start_up(folder: Path, url: str) -> Figures:
 
     def command(*args: str) -> float:
         line = [sys.executable, "-m", "reyn", *args]
-        return median_seconds(lambda: subprocess.run(line, cwd=folder, check=True, capture_output=True), 7)
+        return median_seconds(lambda: subprocess.run(line, cwd=folder, check=True, capture_output=True), 10)
 
     return {
         "chat": command("chat", "-m", "hello"),

@@ -30,13 +30,17 @@ def check(what: str, found: object, expected: object) -> None:
 
 
 def median_seconds(run: Callable[[], object], repeats: int) -> float:
-    """After one run that is not timed."""
+    """Of one run, after one that is not timed. There are `repeats` runs, in five blocks.
+
+    The figure is the median of the blocks' means, so work that a side puts off until later still counts.
+    """
     run()
     times = []
-    for _ in range(repeats):
+    for _ in range(5):
         start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
+        for _ in range(repeats // 5):
+            run()
+        times.append((time.perf_counter() - start) / (repeats // 5))
     return statistics.median(times)
 
 

@@ -27,6 +27,7 @@ from reyn.errors import ReynError, StoreError, UsageError
 from reyn.history.rewind import RewindReport, plan_rewind
 
 LAZY_SECONDS = 0.25  # how long views and "this was shown" may trail the commit
+MAX_PROMPT_VIEW_STEPS = 200  # a caller waits for the views of so many steps; more are left to the timer
 MAX_RECENT_MESSAGES = 1000
 RUNNING = "running"  # waited on like a chain's id
 
@@ -201,7 +202,7 @@ class Host:
                 break
         if done and not any(message.final for message in messages):
             messages = [*messages, self._outcome(chain_id)]
-        if done or blocked:
+        if (done or blocked) and len(self._unviewed) <= MAX_PROMPT_VIEW_STEPS:
             self._flush()
         owner = messages[-1].owner if done else view.chains[chain_id].owner
         return Reply(chain_id, list(messages), questions, done, blocked, owner)

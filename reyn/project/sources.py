@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import cast
 from zlib import crc32
@@ -28,6 +29,7 @@ _Signature = tuple[int, int, int]
 _Parsed = dict[str, tuple[_Signature, AnyDefinition]]
 
 
+@lru_cache(maxsize=1024)
 def path_of(key: str) -> str:
     kind, _, name = key.partition("/")
     if kind == "note":
@@ -46,6 +48,8 @@ def memory_folder(agent: str) -> str:
 
 
 def _names(folder: str) -> list[str]:
+    if not os.access(folder, os.F_OK):  # common, before every message, and quicker than the exception
+        return []
     try:
         return sorted(name for name in os.listdir(folder) if not name.startswith("."))
     except (FileNotFoundError, NotADirectoryError):
@@ -74,6 +78,8 @@ def _fallback(key: str, logged: AnyDefinition | None) -> AnyDefinition | None:
 
 
 def _tree_signature(folder: str) -> int:
+    if not os.access(folder, os.F_OK):
+        return 0
     paths = (f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names)
     return sum(hash(_signature(path) or ()) for path in paths) % 2**63
 
