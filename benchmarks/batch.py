@@ -20,6 +20,7 @@ from typing import Any
 import click
 import psycopg
 
+from benchmarks.work import TEXT_BYTES, text
 from reyn import AsyncFleet, cluster
 from reyn.api.batch import BatchReport
 from reyn.testing import ScriptedModel
@@ -34,12 +35,12 @@ FLEETS, TURNS = 10, 200
 
 async def model(request: Any, on_text: Callable[[str], None]) -> Any:
     """Keeps no requests, unlike one lasting ScriptedModel."""
-    return await ScriptedModel(lambda r: echo(r.messages) if r.phase else "x" * 200)(request, on_text)
+    return await ScriptedModel(lambda r: echo(r.messages) if r.phase else text())(request, on_text)
 
 
 def throughput(root: Path, rows: int, run: Callable[..., Awaitable[BatchReport]]) -> float:
     """Rows a second over the whole call, starting and stopping the fleets included."""
-    texts = [f"{number:06} {'x' * 193}" for number in range(rows)]
+    texts = [f"{number:06} {text()[7:]}" for number in range(rows)]
     inputs, output = write_rows(root / "in.jsonl", texts), root / "out.jsonl"
 
     async def main() -> BatchReport:
@@ -85,7 +86,7 @@ def one_fleet(root: Path, url: str) -> dict[str, float]:
         fleet.ask("default", "warm up")
         before, started = totals(), time.perf_counter()
         for _ in range(TURNS):
-            if fleet.ask("default", "x" * 200).text != "x" * 200:
+            if len(fleet.ask("default", text()).text) != TEXT_BYTES:
                 raise click.ClickException("a wrong reply")
         seconds = time.perf_counter() - started
         cpu, commits, stored = ((now - then) / TURNS for now, then in zip(totals(), before, strict=True))

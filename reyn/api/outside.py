@@ -22,7 +22,7 @@ from reyn.core.view import AnyDefinition, Registry
 from reyn.effects.models import Models
 from reyn.effects.ops import Ops, apply_change, file_hash
 from reyn.errors import ReynError, UsageError
-from reyn.project.config import Config
+from reyn.project.config import LOCAL_MODEL, Config
 from reyn.project.skills import load_skill
 from reyn.project.sources import Sources
 from reyn.project.views import Views
@@ -82,6 +82,8 @@ class Folder(Outside):
     def __init__(
         self, root: Path, config: Config, log: Log, model: Model | None, notice: Callable[[str], None]
     ) -> None:
+        if model and config.endpoint(config.model).model == LOCAL_MODEL:
+            config = replace(config, model="custom")  # its small window and JSON mode do not apply
         self._models = Models(config.endpoint, notice)
         super().__init__(Settings(), model or self._models)
         self._root, self._config, self._log, self._notice = root, config, log, notice

@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from msgspec import msgpack
-from msgspec.structs import replace
 
 from eventstore import PostgresLog
 from reyn.api.connect import host_of
@@ -19,7 +18,7 @@ from reyn.cluster._bundle import Bundle, require_store
 from reyn.cluster._rebuild import rebuild
 from reyn.core.ports import Model
 from reyn.errors import ReynError, StoreError
-from reyn.project.config import LOCAL_MODEL, load_config
+from reyn.project.config import load_config
 from reyn.project.endpoints import expand
 from reyn.project.location import prepare
 
@@ -94,8 +93,6 @@ class FleetActor:
         prepare(root)
         self._bundle.unpack(root)
         config = load_config(root, self._bundle.model)
-        if self._model and config.endpoint(config.model).model == LOCAL_MODEL:
-            config = replace(config, model="custom")
         log = PostgresLog(expand(require_store(config)), config.store_fleet, take_over=True)
         try:
             rebuild(root, log, self._bundle)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Set
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import yaml
 from msgspec import Struct, msgpack
 
+from reyn.core.definitions import Note, Profile, Topology
 from reyn.core.organisation import MIRRORED
 from reyn.core.view import AnyDefinition, Registry
 from reyn.errors import UsageError
@@ -53,15 +55,31 @@ def require_store(config: Config) -> str:
     return config.store_url
 
 
-def pack(root: Path, config: Config, name: str) -> Bundle:
-    """The project at `root`, as the fleet called `name`. A bad file is reported here, not on a node."""
+def pack(root: Path, config: Config, name: str, spawned: Set[str] = frozenset()) -> Bundle:
+    """The project at `root`, as the fleet called `name`. A bad file is reported here, not on a node.
+
+    `spawned` agents stay behind, with their notes and topologies, since only the log restricts them.
+    """
     require_store(config)
     if not _NAME.fullmatch(name):
         raise UsageError(f"{name[:60]!r} cannot be a fleet's name: use 1 to 200 letters, digits and _.:@/-")
     found = Sources(root, lambda line: None).edits(Registry(), strict=True, skills=False).changed
     files = {CONFIG_FILE: _renamed((root / CONFIG_FILE).read_text("utf-8-sig"), name)} | _skill_files(root)
     files |= {path_of(d.key): formats.render(d).encode() for d in found if not d.key.startswith(MIRRORED)}
-    return Bundle(config.model, files, [d for d in found if d.key.startswith(MIRRORED)])
+    return Bundle(
+        config.model,
+        files,
+        [d for d in found if d.key.startswith(MIRRORED) and spawned.isdisjoint(_agents(d))],
+    )
+
+
+def _agents(definition: AnyDefinition) -> tuple[str, ...]:
+    match definition:
+        case Profile(name=agent) | Note(agent=agent):
+            return (agent,)
+        case Topology():
+            return definition.members
+    return ()
 
 
 def _renamed(text: str, name: str) -> bytes:

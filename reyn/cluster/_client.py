@@ -11,11 +11,12 @@ from reyn.api.blocking import Fleet
 from reyn.api.fleet import AsyncFleet
 from reyn.api.remote import RemoteHost
 from reyn.cluster import _link
-from reyn.cluster._bundle import pack
+from reyn.cluster._bundle import pack, require_store
 from reyn.core.ports import Model
-from reyn.project.config import load_config
+from reyn.history.reader import reading, world_at
+from reyn.project.config import Config, load_config
 from reyn.project.endpoints import expand
-from reyn.project.location import find_project
+from reyn.project.location import STATE, find_project
 
 
 @asynccontextmanager
@@ -36,7 +37,7 @@ async def open_async_fleet(
     config = load_config(root, model if isinstance(model, str) else None)
     own = name is None
     name = expand(config.store_fleet) if name is None else name
-    bundle = await asyncio.to_thread(pack, root, config, name)
+    bundle = await asyncio.to_thread(lambda: pack(root, config, name, _spawned(root, config)))
     await asyncio.to_thread(_link.join, address)
     with ExitStack() as stack:
         if not own:  # history is read from the log that the reyn.yaml in `fleet.root` names
@@ -45,6 +46,15 @@ async def open_async_fleet(
         link = stack.enter_context(closing(_link.Link(name)))
         await link.deploy(bundle, None if isinstance(model, str) else model, ray_options or {})
         yield AsyncFleet(root, RemoteHost(link))
+
+
+def _spawned(root: Path, config: Config) -> set[str]:
+    """Only a folder that has been a fleet's home, and so has views, can hold what agents made."""
+    require_store(config)
+    if not (root / STATE / "events.jsonl").exists():
+        return set()
+    with reading(root) as log:
+        return {name for name, agent in world_at(log).view.agents.items() if agent.parent}
 
 
 def open_fleet(

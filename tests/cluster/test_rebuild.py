@@ -123,6 +123,13 @@ def test_an_agents_edit_of_a_shipped_file_lasts_until_a_person_edits_it(source, 
     assert texts(move()) == {"notes.txt": "the person's"}
 
 
+def test_a_bundle_leaves_spawned_agents_behind(source):
+    write(source, ".reyn/agents/kid/profile.yaml", {"role": "Was spawned."})
+    write(source, ".reyn/agents/kid/memory/note.md", "Private.")
+    write(source, ".reyn/topologies/pair.yaml", {"kind": "network", "members": ["lead", "kid"]})
+    assert [d.key for d in pack(source, load_config(source), "new", {"kid"}).offered] == ["agent/lead"]
+
+
 def test_a_bundle_keeps_settings_as_typed_and_leaves_other_files_behind(source, tmp_path):
     write(source, "reyn.yaml", '\ufeffagent: {id: 007}\r\nstore:\r\n  url: "${URL}"\r\n  fleet: old\r\n')
     for path in (".env", "data.csv", "skills/.env"):
