@@ -13,6 +13,7 @@ from reyn.core.rules import RULES
 from reyn.core.skill import OP_KINDS, Skill
 from reyn.errors import UsageError
 from reyn.history import chains, portable, reader
+from reyn.history.bounded import replay_bounded
 from reyn.history.branches import Branch, Diff, branches, diff
 from reyn.history.reader import reading
 from reyn.history.replay import Replay, replay
@@ -108,7 +109,7 @@ class History:
                 if (named := chains.match(inside, chain)) is None:
                     raise chains.unknown_chain(inside, chain)
                 chain_id = named.chain_id
-            return replay(run.steps, chain_id, until, today)
+            return replay_bounded(str(file), run.steps, chain_id, until, today)
         with reading(self.root) as log:
             if not log.last:
                 raise UsageError("there is no log here to replay; name an exported file, or use --project")

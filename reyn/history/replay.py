@@ -1,6 +1,6 @@
 """Deciding a branch again from its recorded inputs, and comparing what comes out with what was logged."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
@@ -68,6 +68,7 @@ def replay(
     chain_id: str | None = None,
     until: int | None = None,
     current: Path | None = None,
+    before_step: Callable[[AnyStep], None] = lambda step: None,
 ) -> Replay:
     """With `current`, under the definitions that this project has today. Other chains are only folded."""
     result, world = Replay(), World(RULES)
@@ -76,6 +77,7 @@ def replay(
         steps = list(steps)
         today = Today(current, steps)
     for step in takewhile(lambda step: until is None or step.seq <= until, steps):
+        before_step(step)
         wanted = chain_id is None or concerns(step, chain_id)
         at_fault, decided = world, []
         try:

@@ -8,11 +8,12 @@ from msgspec import msgpack
 
 from reyn import Fleet
 from reyn.errors import FileError
-from reyn.history import History, portable
+from reyn.history import History, bounded, portable
 from reyn.history.replay import replay
 from reyn.testing import ScriptedModel
+from tests.support import skills
 from tests.support.past import command, data, fan_out, obedient, orders, tell
-from tests.support.team import project
+from tests.support.team import project, write
 
 HEADER = 44
 
@@ -63,9 +64,10 @@ def test_it_holds_nothing_said_on_an_abandoned_branch(tmp_path):
     assert History(tmp_path).replay(tmp_path / "run.reyn").identical
 
 
-def test_a_configured_secret_in_the_run_stops_the_export(tmp_path, monkeypatch):
+@pytest.mark.parametrize("before", ["my key is ", "made-up-valu " * 500], ids=["short", "compressible"])
+def test_a_configured_secret_in_the_run_stops_the_export(tmp_path, monkeypatch, before):
     project(tmp_path, models={"light": {"model": "openai/x", "api_key_env": "MY_KEY"}})
-    clean, _ = tell(tmp_path, "hello", "my key is made-up-value")
+    clean, _ = tell(tmp_path, "hello", f"{before}made-up-value")
     monkeypatch.setenv("MY_KEY", "made-up-value")
     output = command(tmp_path, "export", "-o", tmp_path / "run.reyn", code=2).output
     assert "MY_KEY" in output and "made-up-value" not in output
@@ -112,6 +114,49 @@ def test_an_oversized_file_is_refused(exported, tmp_path):
         file.write(exported)
         file.truncate(8 << 30)
     assert "larger than 64 MiB" in command(tmp_path, "replay", tmp_path / "run.reyn", code=2).stderr
+
+
+def with_schema(root, schema):
+    """An export of a skill run, with the model's output changed to one that is slow to check."""
+    skills.skill(project(root), "s", artifacts={"note": schema})
+    skills.run(root, {"s.a": [skills.finish("a" * 61)]})
+    History(root).export(file := root / "run.reyn")
+    file.write_bytes(sealed(file.read_bytes()[HEADER:].replace(b"a" * 61, b"a" * 60 + b"!")))
+    return file
+
+
+DOUBLING = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)} | {"d40": {}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "limit"),
+    [
+        ({"properties": {"text": {"pattern": "^(a+)+$"}}}, "STEP_SECONDS"),
+        (
+            {
+                "$defs": DOUBLING,
+                "properties": {"text": {"if": {"pattern": "!"}, "then": {"$ref": "#/$defs/d0"}}},
+            },
+            "RUN_SECONDS",
+        ),
+    ],
+)
+def test_a_schema_that_would_take_for_ever_is_refused(tmp_path, monkeypatch, schema, limit):
+    file = with_schema(tmp_path, schema)
+    monkeypatch.setattr(bounded, "STEP_SECONDS", 1e6)
+    monkeypatch.setattr(bounded, "RUN_SECONDS", 1e6)
+    monkeypatch.setattr(bounded, limit, 1)
+    refusal = command(tmp_path, "replay", file, code=2).stderr
+    assert "limit on CPU time" in refusal
+    seq = int(refusal.partition("at event ")[2].partition(",")[0])
+    assert data(tmp_path, "replay", file, "--until", seq - 1)["identical"]
+
+
+def test_a_mistake_in_todays_project_is_not_blamed_on_the_file(exported, tmp_path):
+    (tmp_path / "run.reyn").write_bytes(exported)
+    write(tmp_path, "reyn.yaml", "modle: x")
+    with pytest.raises(FileError, match=r"reyn\.yaml:1"):
+        History(tmp_path).replay(tmp_path / "run.reyn", current=True)
 
 
 ODD = [

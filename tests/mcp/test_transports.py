@@ -12,9 +12,13 @@ import pytest
 from click.testing import CliRunner
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
+from msgspec import msgpack
 
+from actors import read_steps
 from reyn.cli import cli
+from reyn.core.rules import RULES
 from reyn.errors import UsageError
+from reyn.history.reader import reading
 from reyn.mcp import serve
 from reyn.mcp.exposure import exposure
 from tests.support.model_server import HttpError, ModelServer
@@ -83,6 +87,9 @@ async def test_fifty_callers_at_once_each_get_their_own_answer(guarded):
         results = await asyncio.gather(*map(caller, range(50)))
     assert [result["reply"] for result in results] == [str(number) for number in range(50)]
     assert len({result["chain_id"] for result in results}) == 50
+    with reading(root) as log:  # its files are compressed
+        logged = msgpack.encode(list(read_steps(RULES, log)))
+    assert b"say 49" in logged and TOKEN.encode() not in logged
     assert not any(TOKEN.encode() in file.read_bytes() for file in root.rglob("*") if file.is_file())
 
 
