@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec.structs import asdict
 
-from reyn.cli.common import json_option, note, project_root, say, say_json, shared_options
+from reyn.cli.common import json_option, note, project_root, say, say_json, shared_options, utf8
 from reyn.core import topology
 from reyn.core.capabilities import access
 from reyn.core.data import clip
@@ -152,6 +152,7 @@ def agent_command() -> None:
 @shared_options
 def _new(name: str, role: str) -> None:
     """Create an agent."""
+    role = utf8(role, "the role")
     with open_fleet() as fleet:
         fleet.create_agent(name, role)
     say(f"created agent {name}; its profile is .reyn/agents/{name}/profile.yaml")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
@@ -13,7 +14,7 @@ from reyn.cli.follow import follow, show_json, show_text
 from reyn.core.definitions import DEFAULT_AGENT, MAX_TEXT_BYTES
 from reyn.errors import AnswerNeeded, UsageError
 
-MAX_LINE_BYTES = MAX_TEXT_BYTES + len("\ufeff\r\n".encode())
+MAX_LINE_BYTES = MAX_TEXT_BYTES + len("\ufeff\n".encode())
 
 Show = Callable[["reyn.Message"], None]
 
@@ -37,9 +38,14 @@ def chat_command(agent: str, message: str | None, model: str | None, no_input: b
     show, failed = show_json if as_json else show_text, False
     with reyn.Fleet.open(project_root(), model=model, notice=note) as fleet:
         elsewhere = _catch_up(fleet, agent, show, interactive=not no_input)
+        chain_id = None
         for text in texts:
             chain_id = fleet.send(agent, text, interactive=not no_input)
             failed |= follow(fleet, chain_id, show=show, interactive=not no_input).failed
+        if chain_id is None:  # nothing was sent, so nothing has checked the name
+            from reyn.cli.agents import agent_in, organisation
+
+            agent_in(organisation(project_root()), agent.partition("/")[0])
         if elsewhere and any(task.chain_id in elsewhere for task in fleet.activity().tasks):
             note("other agents have unfinished work; `reyn resume` finishes it")
     sys.exit(int(failed))
@@ -82,10 +88,14 @@ def answer_command(words: tuple[str, ...], model: str | None, as_json: bool) -> 
 
 def _piped_lines() -> Iterator[str]:
     """One at a time, so that a program on the other end can wait for each reply."""
-    for number, raw in enumerate(iter(lambda: sys.stdin.buffer.readline(MAX_LINE_BYTES + 1), b""), 1):
-        if len(raw) > MAX_LINE_BYTES:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape", newline=None)
+    for number, line in enumerate(iter(lambda: sys.stdin.readline(MAX_LINE_BYTES + 1), ""), 1):
+        if len(line.encode(errors="surrogateescape")) > MAX_LINE_BYTES:
             raise UsageError(f"line {number} is over {MAX_TEXT_BYTES:,} bytes; name a file instead")
-        text = utf8(raw, f"line {number}").rstrip("\r\n")
+        text = utf8(line, f"line {number}").removesuffix("\n")
+        if "\0" in text:
+            raise UsageError(f"line {number} holds a NUL byte; convert the input to UTF-8 text")
         if text.strip():
             yield text
 

@@ -11,7 +11,7 @@ from reyn.errors import UsageError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-PROJECT, DEBUG = "reyn.project", "reyn.debug"
+PROJECT, DEBUG, _WARNED = "reyn.project", "reyn.debug", "reyn.warned"
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -74,4 +74,9 @@ model_option = click.option("--model", metavar="MODEL", help="A class from reyn.
 def project_root() -> Path:
     from reyn.project.location import find_project
 
-    return find_project(click.get_current_context().meta.get(PROJECT))
+    meta = click.get_current_context().meta
+    root = find_project(meta.get(PROJECT))
+    if not root.exists() and not meta.get(_WARNED):  # a mistyped --project would pass for an empty one
+        meta[_WARNED] = True
+        note(f"warning: there is no folder {root}, so this is a new project")
+    return root

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -12,10 +13,12 @@ import click
 from msgspec import Struct
 
 from reyn.cli.common import PROJECT, json_option, project_root, say, say_json, shared_options
+from reyn.core.capabilities import profile_named
+from reyn.core.view import Registry
 from reyn.errors import FileError, ReynError
 from reyn.project.config import CONFIG_FILE, TEMPLATE, Config, load_config
 from reyn.project.endpoints import expand
-from reyn.project.location import find_project
+from reyn.project.location import STATE, find_project
 
 
 @click.command("init")
@@ -26,7 +29,14 @@ def init_command() -> None:
     if os.path.lexists(file):
         return say(f"{file} is there already, and is left as it is")
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(TEMPLATE, encoding="utf-8")
+    try:
+        file.write_text(TEMPLATE, encoding="utf-8")
+    except OSError as error:
+        with suppress(OSError):
+            file.unlink()  # or the next `init` would keep the stump
+        raise ReynError(
+            f"cannot write {file}: {error.strerror}; free space or choose another folder"
+        ) from error
     say(f"wrote {file}; `reyn doctor` checks the set-up, and `reyn chat` starts a chat")
 
 
@@ -124,6 +134,28 @@ def _agents(root: Path, config: Config) -> Iterator[Check]:
         yield Check("agents", "warning", "not checked, because the log cannot be read")
     else:
         yield Check("agents", "ok", f"{len(view.agents)} defined, {len(view.chains)} chains unfinished")
+        yield from (Check("agents", "warning", text) for text in _dangling(root, view))
+
+
+def _dangling(root: Path, view: Registry) -> Iterator[str]:
+    """Names that match nothing. They are allowed, since their file may come later, but most are typos."""
+    from reyn.project.skills.lookup import skill_folders
+    from reyn.project.yamlfile import unknown
+
+    lists: dict[str, tuple[str, ...] | None] = {}
+    for name, agent in view.agents.items():
+        lists[f"allowed_skills of agent {name}"] = agent.profile.allowed_skills
+        for profile in (agent.profile.capability_profile, *(bound for _, bound in agent.bindings)):
+            if profile and not profile_named(view, profile):
+                yield f"{name} has no tools until there is a {STATE}/capability_profiles/{profile}.yaml"
+    for name, defined in view.capability_profiles.items():
+        lists[f"skill_allow of capability profile {name}"] = defined.capabilities.skill_allow
+        lists[f"skill_deny of capability profile {name}"] = defined.capabilities.skill_deny
+    skills = skill_folders(root)
+    for where, names in lists.items():
+        yield from (
+            f"{where}: {unknown('skill', name, skills)}" for name in names or () if name not in skills
+        )
 
 
 def _skills(root: Path, config: Config) -> Iterator[Check]:

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from reyn.core.definitions import ModelSpec, Settings
+from reyn.errors import FileError
 from reyn.project.endpoints import Endpoint, McpEndpoint
 from reyn.project.prices import Known, known
 from reyn.project.template import TEMPLATE
@@ -132,7 +133,16 @@ def load_config(root: Path, model: str | None = None) -> Config:
             from reyn.project.config_schema import build_config
 
             config = build_config(document)
+    else:
+        _refuse_misnamed(root)
     chosen = (model or "").strip() or os.environ.get("REYN_MODEL", "").strip() or config.model
     if chosen not in config.classes and chosen.lower() in CLASSES:
         chosen = chosen.lower()
     return replace(config, model=chosen)
+
+
+def _refuse_misnamed(root: Path) -> None:
+    """Passing over such a file would drop its limits, and download the local model."""
+    for name in ("reyn.yml", "reyn.yaml.txt", "Reyn.yaml"):
+        if os.path.lexists(root / name):
+            raise FileError(name, None, f"rename it to {CONFIG_FILE}, or it is not read")

@@ -76,6 +76,25 @@ Price = Annotated[float, Field(ge=0)]
 Choice = Annotated[Policy, AnyCase]
 
 
+class Part(Section):
+    """A section into which a slip of indentation can put another's key."""
+
+    @classmethod
+    def home_of(cls, key: str) -> str | None:
+        homes: dict[str, type[Section]] = {
+            "safety.": Safety,
+            "safety.loop.": Loop,
+            "safety.timeout.": Timeout,
+            "safety.spawn.": Spawn,
+            "safety.on_limit.": OnLimit,
+            "": ConfigFile,
+            "models.standard.": Model,
+        }
+        misspelt = nearest(key, cls.valid_keys(), 0.85)  # `mode` for `model`
+        found = (prefix + key for prefix, section in homes.items() if key in section.valid_keys())
+        return None if misspelt else next(found, None)
+
+
 class Model(Section):
     model: Text
     api_base: Url | None = None
@@ -134,7 +153,7 @@ class Agent(Section):
 
 
 # In these four, None leaves the default of `Settings` in place.
-class Loop(Section):
+class Loop(Part):
     max_agent_hops: Count | None = None
     max_router_iterations: Positive | None = None
     max_calls_per_chain: Positive | None = None
@@ -144,25 +163,25 @@ class Loop(Section):
     max_skill_depth: Positive | None = None
 
 
-class Timeout(Section):
+class Timeout(Part):
     chain_seconds: Annotated[float, Field(le=10**9)] | None = None
     llm_call_seconds: Seconds | None = None
     llm_max_retries: Count | None = None
 
 
-class Spawn(Section):
+class Spawn(Part):
     max_depth: Count | None = None
     max_children: Count | None = None
 
 
-class OnLimit(Section):
+class OnLimit(Part):
     on_limit: Annotated[Literal["interactive", "unattended", "auto_extend"], AnyCase] | None = Field(
         None, alias="mode"
     )
     auto_extend_times: Count | None = None
 
 
-class Safety(Section):
+class Safety(Part):
     loop: Loop | None = None
     timeout: Timeout | None = None
     spawn: Spawn | None = None
@@ -229,7 +248,7 @@ class Store(Section):
     fleet: Text = "default"
 
 
-class ConfigFile(Section):
+class ConfigFile(Part):
     model: Text = "standard"
     models: dict[Text, Model] = {}
     agent: Agent | None = None
@@ -240,6 +259,13 @@ class ConfigFile(Section):
     sandbox: Annotated[Literal["auto", "none"], AnyCase] = "auto"
     mcp: Mcp | None = None
     store: Store | None = None
+
+    @classmethod
+    def reshape(cls, node: Any) -> Any:
+        if isinstance(node.get("model"), dict):
+            fix = "put these keys under `models: {standard: ...}`"
+            raise Refusal(next(key for key in node if key == "model"), f"model takes only a name; {fix}")
+        return node
 
 
 def build_config(document: Document) -> Config:

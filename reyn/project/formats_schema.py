@@ -32,6 +32,12 @@ def _agent_name(name: str) -> str:
     return name
 
 
+def _profile_name(name: str) -> str:
+    if name and not NAME.match(name.lower()):
+        raise ValueError(f"{name[:100]!r} is not a capability profile's name, which is {NAME_RULE}")
+    return name.lower()
+
+
 def _tool(name: str) -> str:
     if name.lower() not in TOOL_NAMES:
         raise ValueError(unknown("tool", name, TOOL_NAMES))
@@ -45,6 +51,7 @@ def _bounded(text: str) -> str:
 
 
 Prose = Annotated[str, AfterValidator(_bounded)]
+ProfileName = Annotated[str, AfterValidator(_profile_name)]
 Tools = tuple[Annotated[str, AfterValidator(_tool)], ...]
 
 
@@ -67,14 +74,14 @@ class ProfileFile(Named):
     created_at: str = ""
     allowed_skills: tuple[str, ...] | None = None
     model: str | None = None
-    capability_profile: str | None = None
+    capability_profile: ProfileName | None = None
 
 
 class TopologyFile(Named):
     kind: Annotated[TopologyKind, AnyCase]
     members: tuple[Annotated[str, AfterValidator(_agent_name)], ...]
     leader: str | None = None
-    profiles: dict[str, str] = {}
+    profiles: dict[str, ProfileName] = {}
 
 
 class CapabilityFile(Named):

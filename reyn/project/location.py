@@ -48,9 +48,10 @@ def prepare(root: Path) -> None:
     state = root / STATE
     try:
         state.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not (state / ".gitignore").exists():
+        ignore = state / ".gitignore"
+        if not ignore.exists() or not ignore.stat().st_size:  # a full disk leaves it empty
             state.chmod(0o700)  # a person may have made it, to put a profile there
-            (state / ".gitignore").write_text("*\n")
+            ignore.write_text("*\n")
     except OSError as error:
         raise StoreError(
             f"cannot write to {state}: {error.strerror}; free space or choose another folder"

@@ -63,6 +63,11 @@ class Section(BaseModel):
     def valid_keys(cls) -> list[str]:
         return [field.alias or name for name, field in cls.model_fields.items()]
 
+    @classmethod
+    def home_of(cls, key: str) -> str | None:
+        """The dotted path of a key that is unknown here, if it belongs elsewhere in the file."""
+        return None
+
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, node: Any, info: ValidationInfo) -> Any:
@@ -76,6 +81,8 @@ class Section(BaseModel):
                 message = unknown("key", key, valid)
                 if key.partition(".")[0] in valid:
                     message = f"unknown key {key[:100]!r}; nest it, as in {_nested(key[:100])}"
+                elif (home := cls.home_of(key)) is not None:
+                    message = f"unknown key {key!r} here; its place is {_nested(home)}"
                 elif node[key] == "" and (key.isdigit() or " " in key):
                     message = (
                         f"stray {key[:100]!r}: inside {{...}} a comma ends a value; remove it, or use quotes"

@@ -7,6 +7,7 @@ whoever knows the field. The tree is built from the parser's events, so that lim
 import difflib
 import re
 import stat
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -91,7 +92,8 @@ def native(node: Any) -> Any:
 
 
 def nearest(word: str, valid: Iterable[str], cutoff: float = 0.0) -> str | None:
-    return next(iter(difflib.get_close_matches(word[:100].lower(), list(valid), 1, cutoff)), None)
+    plain = unicodedata.normalize("NFKC", word[:100]).lower()  # an input method may give full-width letters
+    return next(iter(difflib.get_close_matches(plain, list(valid), 1, cutoff)), None)
 
 
 def unknown(what: str, word: str, valid: Iterable[str]) -> str:

@@ -272,3 +272,22 @@ def test_a_full_disk_exits_3_and_loses_nothing_acknowledged(tmp_path, monkeypatc
         server.answer = echo
         assert run(tmp_path, "resume").stdout == "heard two\n"
     assert [event["text"] for event in events(tmp_path, "final_reply")] == ["heard one", "heard two"]
+
+
+def test_piped_lines_may_end_in_a_carriage_return_alone(tmp_path):
+    with ModelServer(echo) as server:
+        done = run(served(tmp_path, server), "chat", input=b"one\rtwo\r")
+    assert (done.exit_code, done.stdout) == (0, "heard one\nheard two\n")
+
+
+@pytest.mark.parametrize(("encoding", "cause"), [("utf-16", "not UTF-8"), ("utf-16-le", "NUL")])
+def test_piped_utf16_is_refused_before_any_call(tmp_path, encoding, cause):
+    with ModelServer(echo) as server:
+        done = run(served(tmp_path, server), "chat", input="one\r\n".encode(encoding))
+    assert (done.exit_code, server.requests) == (2, []) and cause in done.stderr
+
+
+def test_an_unknown_agent_is_an_error_even_with_nothing_to_send(tmp_path):
+    with ModelServer(echo) as server:
+        assert run(served(tmp_path, server), "chat").exit_code == 0
+        assert_one_message(run(tmp_path, "chat", "hello there"), 2, "no agent 'hello there'")

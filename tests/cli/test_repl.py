@@ -144,3 +144,26 @@ def test_markdown_is_drawn_and_a_draft_keeps_to_its_rows(monkeypatch):
 def test_the_status_line_stays_short_in_a_wide_fan_out():
     tasks = [TaskInfo(n, "agent", f"w{n}", "chain", 0, "", "working") for n in range(1, 101)]
     assert display.status(tasks) == "w1, w2, w3, w4, w5, w6 and 94 more working"
+
+
+def test_a_history_that_cannot_be_written_does_not_stop_the_chat(tmp_path):
+    with ModelServer(echo) as server, terminal(served(tmp_path, server), "chat") as user:
+        user.expect("default>")
+        (tmp_path / ".reyn" / "chat_history").symlink_to(tmp_path / "no" / "such")
+        user.enter("one")
+        user.expect("heard one")
+        assert "Exception" not in user.text
+
+
+def test_escape_leaves_the_list_of_turns(tmp_path):
+    with ModelServer(echo) as server, terminal(served(tmp_path, server), "chat") as user:
+        user.expect("default>")
+        user.enter("one")
+        user.expect("heard one")
+        user.enter("/rewind")
+        user.expect("Stay here")
+        user.type("\x1b")
+        user.expect("default>")
+        user.enter("two")
+        user.expect("heard two")
+    assert said(tmp_path) == ["one", "two"]

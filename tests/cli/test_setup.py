@@ -1,6 +1,8 @@
+import errno
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -92,3 +94,62 @@ def test_commands_that_read_neither_connect_nor_import_litellm(tmp_path, args, c
         assert run(served(tmp_path, server, "a"), "chat", "-m", "hello").exit_code == 0
         done = subprocess.run([sys.executable, "-c", WATCHED, *args], cwd=tmp_path, capture_output=True)
     assert done.returncode == code, done.stderr
+
+
+def test_init_on_a_full_disk_leaves_no_stump(tmp_path, monkeypatch):
+    def full(file, *args, **kwargs):
+        file.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_text", full)
+    done = run(tmp_path, "init")
+    assert done.exit_code == 1 and "reyn.yaml: No space left" in done.stderr
+    assert not (tmp_path / "reyn.yaml").exists()
+
+
+def test_doctor_warns_of_names_that_match_nothing(tmp_path):
+    write(tmp_path, ".reyn/agents/a/profile.yaml", "capability_profile: gone\nallowed_skills: [sumarize]")
+    write(
+        tmp_path, ".reyn/agents/b/profile.yaml", "capability_profile: read_only\nallowed_skills: [summarize]"
+    )
+    write(tmp_path, ".reyn/capability_profiles/c.yaml", "skill_deny: [text-stats]")
+    with ModelServer(echo) as server:
+        checks = json.loads(run(served(tmp_path, server), "doctor", "--json").stdout)["checks"]
+    assert [c["detail"] for c in checks if (c["name"], c["status"]) == ("agents", "warning")] == [
+        "a has no tools until there is a .reyn/capability_profiles/gone.yaml",
+        "allowed_skills of agent a: unknown skill 'sumarize'; did you mean 'summarize'?",
+        "skill_deny of capability profile c: unknown skill 'text-stats'; did you mean 'text_stats'?",
+    ]
+
+
+def test_a_mistyped_command_or_project_is_pointed_out(tmp_path):
+    done = run(tmp_path, "agents")
+    assert done.exit_code == 2 and "Did you mean 'agent'?" in done.stderr
+    assert run(tmp_path / "typo", "agent", "new", "a").stderr.count("there is no folder") == 1
+    assert run(tmp_path / "typo", "agent", "list").stderr == ""
+
+
+def test_a_role_is_read_as_utf8_in_an_ascii_locale(tmp_path):
+    assert (
+        run(
+            tmp_path, "agent", "new", "a", "--role", "茶".encode().decode("ascii", "surrogateescape")
+        ).exit_code
+        == 0
+    )
+    assert "茶" in run(tmp_path, "agent", "list").stdout
+
+
+def test_a_closed_stdin_is_an_empty_one(tmp_path):
+    command = [
+        "sh",
+        "-c",
+        'exec "$@" <&-',
+        "sh",
+        sys.executable,
+        "-c",
+        "from reyn.cli import main; main()",
+        "chat",
+    ]
+    with ModelServer(echo) as server:
+        done = subprocess.run(command, cwd=served(tmp_path, server), capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")

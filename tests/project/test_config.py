@@ -221,3 +221,25 @@ def test_the_manuals_examples_load(load):
     assert examples
     for example in examples:
         assert load(example) != Config()
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("max_agent_hops: 2", "safety: {loop: {max_agent_hops: ...}}"),
+        ("safety:\n  loop:\n    chain_seconds: 2", "safety: {timeout: {chain_seconds: ...}}"),
+        ("model: openai/x\napi_base: http://127.0.0.1:1", "models: {standard: {api_base: ...}}"),
+        ("model:\n  model: openai/x", "reyn.yaml:1: model takes only a name"),
+        ("mode: strong", "did you mean 'model'"),
+        ("model: \uff53\uff54\uff52\uff4f\uff4e\uff47", "did you mean 'strong'"),
+    ],
+)
+def test_a_slip_of_place_or_script_is_answered_with_the_right_form(load, text, advice):
+    with pytest.raises(FileError, match=re.escape(advice)):
+        load(text)
+
+
+def test_a_misnamed_file_is_not_passed_over(tmp_path):
+    (tmp_path / "reyn.yml").write_text("model: openai/x")
+    with pytest.raises(FileError, match=r"reyn\.yml: rename it to reyn\.yaml"):
+        load_config(tmp_path)

@@ -120,3 +120,12 @@ def test_a_mistake_names_its_line_and_fix(key, text, line, words):
         parse(key, text.encode(), "file")
     assert str(refusal.value).startswith(f"file:{line}: ")
     assert words in str(refusal.value)
+
+
+def test_a_capability_profile_is_named_in_any_case_and_an_impossible_name_is_refused():
+    assert parse("agent/a", b"capability_profile: Read_Only", "file").capability_profile == "read_only"
+    assert parse("topology/t", b"kind: network\nmembers: [a]\nprofiles: {a: RO}", "file").profiles == {
+        "a": "ro"
+    }
+    with pytest.raises(FileError, match=r"file:1: .*'ro\.yaml' is not a capability profile's name"):
+        parse("agent/a", b"capability_profile: ro.yaml", "file")

@@ -4,7 +4,7 @@ import pytest
 
 from reyn import Fleet, StoreError, UsageError
 from reyn.history.reader import present
-from reyn.project.location import find_project
+from reyn.project.location import find_project, prepare
 from tests.support import team
 
 
@@ -48,3 +48,10 @@ def test_a_state_folder_that_cannot_be_made_is_named(tmp_path):
     team.write(tmp_path, ".reyn", "a file")
     with pytest.raises(StoreError, match=r"cannot write to .*\.reyn"):
         Fleet.open(tmp_path)
+
+
+def test_a_gitignore_that_a_full_disk_left_empty_is_written_again(tmp_path):
+    (tmp_path / ".reyn").mkdir()
+    (tmp_path / ".reyn" / ".gitignore").touch()
+    prepare(tmp_path)
+    assert (tmp_path / ".reyn" / ".gitignore").read_text() == "*\n"

@@ -35,6 +35,12 @@ def run_repl(root: Path, agent: str, model: str | None, *, interactive: bool) ->
             repl.run()
 
 
+class _History(FileHistory):
+    def store_string(self, string: str) -> None:
+        with suppress(OSError):  # on a full disk, it is for the log to refuse the line and say why
+            super().store_string(string)
+
+
 class _Repl(Completer):
     def __init__(self, root: Path, agent: str, model: str | None, interactive: bool) -> None:
         keys = KeyBindings()
@@ -42,7 +48,7 @@ class _Repl(Completer):
         keys.add("c-c")(_clear_or_interrupt)
         self._session: PromptSession[str] = PromptSession(
             self._message,
-            history=FileHistory(root / STATE / "chat_history"),
+            history=_History(root / STATE / "chat_history"),
             completer=self,
             key_bindings=keys,
             reserve_space_for_menu=MENU_ROWS,

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable
 from typing import NamedTuple
 
+from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.shortcuts import choice, confirm
 
 from reyn.cli.common import is_number, say
@@ -133,7 +134,10 @@ def _pick_turn(chat: Attachment) -> tuple[int, str] | None:
         )
         for turn in reversed(turns)
     ]
-    return choice("Rewind the project to just before:", options=[*options, (None, "Stay here")])
+    keys = KeyBindings()
+    keys.add("escape")(lambda event: event.app.exit(result=None))
+    options.append((None, "Stay here"))
+    return choice("Rewind the project to just before:", options=options, key_bindings=keys)
 
 
 def _quit(chat: Attachment, argument: str) -> None:
