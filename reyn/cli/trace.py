@@ -14,6 +14,7 @@ from reyn.core.rules import RULES
 from reyn.errors import UsageError
 from reyn.history import History
 from reyn.history.chains import locate
+from reyn.history.output import write_over_own_kind
 from reyn.history.reader import reading
 from reyn.history.trace import Span, trace
 
@@ -89,9 +90,10 @@ def trace_command(chain: str | None, every: bool, html: Path | None, otlp: str |
         chain_id, spans = (None, log.branch()) if every else (turn.chain_id, spans)
         roots = trace(read_steps(RULES, log, spans), chain_id)
         if html:
-            from reyn.history.page import page
+            from reyn.history.page import MARK, page
 
-            html.write_text(page(read_steps(RULES, log, spans), roots), encoding="utf-8")
+            document = page(read_steps(RULES, log, spans), roots).encode()
+            write_over_own_kind(html, document, MARK, "a page of `reyn trace`")
             note(f"wrote {html}")
     if otlp is not None:
         from reyn.history.otlp import send

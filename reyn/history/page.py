@@ -20,6 +20,7 @@ from reyn.history.reader import brief
 from reyn.history.trace import Span
 from reyn.project.flat import Flattener
 
+MARK = b"<title>reyn trace</title>"
 _DOCUMENT = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy"

@@ -16,6 +16,7 @@ from reyn.core import events as ev
 from reyn.core.rules import RULES
 from reyn.errors import FileError, UsageError
 from reyn.history.chains import AnyStep, Turn, turns
+from reyn.history.output import write_over_own_kind
 
 VERSION = 1
 MAX_BYTES = 64 << 20
@@ -65,11 +66,7 @@ def write(path: Path, chain_id: str, branch: Iterable[AnyStep], secret_variables
                 f"nothing was written: the value of {name} is in the run, at event {seq}; "
                 "rewind to before it and run the chain again, or replace that secret"
             )
-    if path.is_file() and path.stat().st_size:
-        with open(path, "rb") as existing:
-            if existing.read(len(_MAGIC)) != _MAGIC:
-                raise UsageError(f"{path} exists and is not an exported run; choose another name")
-    path.write_bytes(data)
+    write_over_own_kind(path, data, _MAGIC, "an exported run")
     others = [turn for turn in turns(steps) if turn.chain_id != chain_id]
     return Export(str(path), chain_id, sum(len(step.events) for step in steps), len(data), others)
 

@@ -58,7 +58,8 @@ function showChain() {
   });
   $("totals").textContent = [duration(elapsed), ...spent(shown.map((root) => root.spend)), count(events.length, "event")].join(" · ");
   $("even").checked = elapsed < 20 * spans.length; // too quick for the clock to tell the spans apart
-  $("slider").max = $("slider").value = events.length - 1;
+  $("slider").max = events.length - 1; // first, or the old maximum would cap the value
+  $("slider").value = events.length - 1;
   drawLanes();
   choose(spans[0]);
 }

@@ -53,6 +53,22 @@ def test_that_holds_in_json_mode_and_across_compaction(tmp_path):
     assert list(requests_in(page_of(tmp_path))) == as_sent(model)
 
 
+def test_it_replaces_an_earlier_page_and_no_other_file(tmp_path):
+    tell(project(tmp_path), "one")
+    page_of(tmp_path)
+    tell(tmp_path, "the second")
+    assert "the second" in page_of(tmp_path).read_text("utf-8")
+    (tmp_path / "index.html").write_text("<!doctype html>\n<title>Mine</title>")
+    assert "choose another" in command(tmp_path, "trace", "--html", tmp_path / "index.html", code=2).stderr
+    assert "Mine" in (tmp_path / "index.html").read_text()
+
+
+@pytest.mark.parametrize("words", ["trace --html", "export -o"])
+def test_a_missing_folder_is_named(tmp_path, words):
+    tell(project(tmp_path), "one")
+    assert "cannot write" in command(tmp_path, *words.split(), tmp_path / "no/file", code=2).stderr
+
+
 def test_twice_the_turns_take_twice_the_bytes(tmp_path):
     sizes = []
     for turns in (1, 40, 40):
@@ -121,6 +137,17 @@ def test_the_slider_moves_through_the_log(tmp_path, show):
     assert page.locator("#topology .busy text").all_text_contents() == ["lead", "tea", "coffee"]
     assert page.locator("#topology .waiting").count() == 2
     assert "drinks: team" in page.inner_text("#wiring")
+
+
+@pytest.mark.browser
+def test_a_chain_opens_at_its_end_also_after_a_shorter_one(tmp_path, show):
+    _, long = fan_out(tmp_path)
+    tell(tmp_path, "short", agent="tea")
+    page = show(page_of(tmp_path))
+    page.select_option("#chain", "0")
+    last = list(History(tmp_path).events(long))[-1]["seq"]
+    assert page.input_value("#slider") == page.get_attribute("#slider", "max")
+    assert page.inner_text("#position").startswith(f"event {last} ")
 
 
 @pytest.mark.browser

@@ -1,0 +1,19 @@
+"""Writing a file that a person named."""
+
+from pathlib import Path
+
+from reyn.errors import FileError, UsageError
+
+_HEAD_BYTES = 1024
+
+
+def write_over_own_kind(path: Path, data: bytes, mark: bytes, kind: str) -> None:
+    """A slip in the name must cost nothing, so only a file with `mark` near its start is replaced."""
+    try:
+        if path.is_file() and path.stat().st_size:
+            with open(path, "rb") as existing:
+                if mark not in existing.read(_HEAD_BYTES):
+                    raise UsageError(f"{path} exists and is not {kind}; choose another name")
+        path.write_bytes(data)
+    except OSError as error:
+        raise FileError(str(path), None, f"cannot write it: {error.strerror}; check its folder") from None
