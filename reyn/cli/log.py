@@ -1,5 +1,6 @@
 """`reyn log verify`, `repair` and `copy`."""
 
+import os
 from pathlib import Path
 
 import click
@@ -7,11 +8,12 @@ import click
 from eventstore import FileLog, Log, PostgresLog, copy_log, plan_repair, repair
 from reyn.cli.common import json_option, note, project_root, say, say_json, shared_options
 from reyn.cli.rewind import confirm
+from reyn.core.data import dumps
 from reyn.errors import UsageError
 from reyn.history import History
 from reyn.history.reader import reading
 from reyn.project.config import load_config
-from reyn.project.endpoints import expand
+from reyn.project.endpoints import VARIABLE, expand
 from reyn.project.location import STATE, open_log, prepare, store_errors
 
 
@@ -73,11 +75,21 @@ def copy_command(to_url: str | None, fleet: str | None, to_dir: Path | None, as_
     root = project_root()
     config = load_config(root)
     with reading(root) as log:
+        if not log.last and config.store_url:
+            raise UsageError(
+                "the log that `store` names is empty; to copy the files in .reyn/, "
+                "take `store` out of reyn.yaml until the copy is done"
+            )
         if not log.last:
             raise UsageError("there is no log here to copy; use --project to name the project")
     if to_dir and not config.store_url and to_dir.resolve() == root:
         raise UsageError("the log is in that folder already; name another")
     name = fleet or "default"
+    if unset := [variable for variable in VARIABLE.findall(to_url or "") if variable not in os.environ]:
+        raise UsageError(f"--to-url uses ${{{unset[0]}}}, which is not set. Set it: export {unset[0]}=...")
+    source_name = config.store_url and (expand(config.store_url), expand(config.store_fleet))
+    if to_url and source_name == (expand(to_url), name):
+        raise UsageError("reyn.yaml names that log already; copy first, and set `store` afterwards")
     # The writer's lock on the source keeps a running chat from adding what the copy would lack.
     with (
         store_errors(),
@@ -90,7 +102,7 @@ def copy_command(to_url: str | None, fleet: str | None, to_dir: Path | None, as_
     if as_json:
         return say_json({"events": events, "target": where})
     say(f"copied {events:,} events to {where}")
-    setting = f'store: {{url: "${{REYN_DATABASE_URL}}", fleet: {name}}}'
+    setting = f'store: {{url: "${{REYN_DATABASE_URL}}", fleet: {dumps(name)}}}'
     note(f"To use it, {'leave `store` out of' if to_dir else f'put `{setting}` in'} reyn.yaml.")
 
 

@@ -19,6 +19,7 @@ from reyn.history.chains import SHORT_ID, Turn
 from reyn.history.reader import reading, world_at
 from reyn.history.rerun import Again
 from reyn.history.rewind import RewindReport, plan_rewind
+from reyn.project.config import load_config
 
 if TYPE_CHECKING:
     from reyn import Message
@@ -149,6 +150,11 @@ def rerun_command(chain: str, model: str | None, as_json: bool) -> None:
     root = project_root()
     again = Again(root, chain)
     with Fleet.open(root, model=model) as fleet:
+        with reading(root) as log:
+            head, running = log.last, world_at(log).view.settings.model
+        if model and running != load_config(root, model).model:
+            raise UsageError("nothing was changed: end the process that holds the project, or drop --model")
+        latest = fleet.history.turns()[-1:]
         report = fleet.rewind(again.seq)
         note("\n".join(_report_lines(report, done=True)))
         chain_id = again.send(fleet)
@@ -168,6 +174,8 @@ def rerun_command(chain: str, model: str | None, as_json: bool) -> None:
                 f"{title} ({tried.chain_id[:SHORT_ID]}, {', '.join(facts)}):\n{tried.reply or '(no reply)'}\n"
             )
         note(f"To go back to the earlier answer: reyn rewind {result.before.seq_end}")
+        if any(turn.chain_id != result.before.chain_id for turn in latest):
+            note(f"To go back to where you were, with all its chains: reyn rewind {head}")
     click.get_current_context().exit(int(reply.failed))
 
 

@@ -148,6 +148,9 @@ def _explain(difference: Difference, step: AnyStep, view: Registry, edited: bool
         old, new = brief if brief[0] != brief[1] else (old, new)
     recorded, replayed = (None if event is None else event_type(event) for event in sides)
     diff = unified(old, new, "recorded", "with today's definitions" if edited else "replayed")
+    agent = agent_at(step.actor)
+    if edited and type(difference.decided) is StepFailed and agent and agent not in view.agents:
+        diff = f"today's project has no agent {agent!r}: there is no .reyn/agents/{agent}/profile.yaml"
     return FirstDifference(difference.seq, difference.actor, step.topic, recorded, replayed, diff)
 
 

@@ -100,6 +100,7 @@ def test_a_copy_is_the_same_project_and_never_replaces_another(tmp_path):
     tell(project(tmp_path / "other"), "hello")
     assert "different log" in command(source, "log", "copy", "--to-dir", tmp_path / "other", code=3).stderr
     assert "already" in command(source, "log", "copy", "--to-dir", source, code=2).stderr
+    assert "--to-url uses" in command(source, "log", "copy", "--to-url", "${NOT_SET_HERE}", code=2).stderr
     assert "one target" in command(source, "log", "copy", code=2).stderr
     with Fleet.open(source, model=ScriptedModel({})):
         command(source, "log", "copy", "--to-dir", tmp_path / "busy", code=3)
@@ -117,7 +118,11 @@ def test_a_project_moves_to_postgresql_and_back(tmp_path, monkeypatch):
         for folder in ("wal", "blobs"):
             shutil.rmtree(tmp_path / ".reyn" / folder)
         monkeypatch.setenv("DATABASE", server.url)
+        copy = "log", "copy", "--to-url", "${DATABASE}", "--fleet", "moved"
+        project(tmp_path, store={"url": "${DATABASE}", "fleet": "not-yet"}, **PRICED)
+        assert "take `store` out" in command(tmp_path, *copy, code=2).stderr
         project(tmp_path, store={"url": "${DATABASE}", "fleet": "moved"}, **PRICED)
+        assert "names that log already" in command(tmp_path, *copy, code=2).stderr
         assert History(tmp_path).state() == before
         assert "About tea?" in command(tmp_path, "trace").stdout and data(tmp_path, "replay")["identical"]
         command(tmp_path, "rewind", History(tmp_path).turns()[0].seq_before, "--yes")

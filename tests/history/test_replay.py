@@ -162,6 +162,13 @@ def test_current_sees_agents_that_a_person_added_or_deleted(tmp_path):
     assert "-  - agent.peer__b" in command(tmp_path, "replay", "--current", code=1).stdout
 
 
+def test_current_names_an_agent_of_the_run_that_the_project_lacks(tmp_path):
+    tell(project(tmp_path / "full", "a"), "one", "two", agent="a")
+    History(tmp_path / "full").export(tmp_path / "run.reyn")
+    with pytest.raises(AssertionError, match="has no agent 'a'"):
+        assert_replays(tmp_path / "run.reyn", project(tmp_path / "bare"))
+
+
 def test_with_no_edit_current_is_identical_though_the_team_grew_and_shrank(tmp_path):
     wiring = {"name": "t", "kind": "network", "members": ["default", "kid"]}
     with Fleet.open(tmp_path, model=ScriptedModel(obedient)) as fleet:

@@ -225,6 +225,23 @@ def test_rerun_shows_both_answers(tmp_path):
     assert History(tmp_path).trace(second).result == "heard two"
 
 
+def test_rerun_says_how_to_get_the_later_chains_back(tmp_path):
+    with ModelServer(lambda body: "again") as server:
+        project(tmp_path, models={"strong": {"model": "openai/other", "api_base": server.url}})
+        first, _ = tell(tmp_path, "one", "two")
+        way_back = command(tmp_path, "rerun", first, "--model", "strong").stderr.split()[-1]
+    command(tmp_path, "rewind", way_back, "--yes")
+    assert [turn.reply for turn in History(tmp_path).turns()] == ["heard one", "heard two"]
+
+
+def test_rerun_changes_nothing_if_the_holder_would_ignore_its_model(tmp_path):
+    project(tmp_path, models={"strong": "scripted/other"})
+    with Fleet.open(tmp_path, model=ScriptedModel(obedient)) as fleet:
+        chain = fleet.ask("default", "one").chain_id
+        refusal = command(tmp_path, "rerun", chain, "--model", "strong", code=2).stderr
+    assert "nothing was changed" in refusal and len(History(tmp_path).branches()) == 1
+
+
 def test_a_skill_run_can_be_rerun_also_from_an_abandoned_branch(tmp_path):
     skill(project(tmp_path), "polish", "trim")
     model = ScriptedModel({"polish.trim": [line(f"v{n}") for n in range(3)]})
