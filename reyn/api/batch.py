@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 CONCURRENCY = 32
 MAX_CONCURRENCY = 1000
 READ_AHEAD = 16  # times the rows that may run at once: how far the rest can get ahead of a slow row
+_RESULTS_BEGIN = b'{"line":'  # a kill may have left less than this
 
 
 class BatchReport(Struct):
@@ -166,6 +167,10 @@ def _open_files(stack: AsyncExitStack, inputs: Path, output: Path) -> tuple[Bina
     if output.exists() and (not output.is_file() or output.samefile(inputs)):
         raise FileError(str(output), None, "the results need a regular file of their own; name another")
     try:
+        if output.exists():
+            with output.open("rb") as existing:
+                if not _RESULTS_BEGIN.startswith(existing.read(len(_RESULTS_BEGIN))):
+                    raise FileError(str(output), None, "it holds something other than results; name another")
         source, target = stack.enter_context(inputs.open("rb")), stack.enter_context(output.open("ab"))
         fcntl.flock(target, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

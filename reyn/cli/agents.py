@@ -26,7 +26,7 @@ MAX_PEERS_SHOWN = 50
 
 def organisation(root: Path, *, skills: bool = False) -> Registry:
     """With `default`, which is there to be used even before it has been made."""
-    view = present(root, skills=skills)
+    view = present(root, skills=skills, remember=True)
     if DEFAULT_AGENT not in view.agents:
         define(view, Profile(DEFAULT_AGENT, DEFAULT_ROLE), True, 0)
     return view

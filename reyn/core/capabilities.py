@@ -41,7 +41,11 @@ class Access:
 
 
 def _blocks(allow: tuple[str, ...] | None, deny: tuple[str, ...], *names: str) -> bool:
-    return any(name in deny for name in names) or (allow is not None and all(n not in allow for n in names))
+    """A name in the wrong letter case must fail closed, so it still denies but does not allow."""
+    denied = {name.casefold() for name in deny}
+    return any(n.casefold() in denied for n in names) or (
+        allow is not None and all(n not in allow for n in names)
+    )
 
 
 def profile_named(view: Registry, name: str) -> CapabilityProfile | None:

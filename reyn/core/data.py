@@ -1,6 +1,8 @@
 """JSON from models: finding it, bounding it and checking it against a schema."""
 
 import json as stdlib_json
+import re
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -75,13 +77,35 @@ def find_object(text: str, *keys: str) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=256)
+def _regex(pattern: str) -> Any:
+    """RE2 cannot backtrack, so a model's text cannot stall the commit loop. It lacks lookaround."""
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        return re2.compile(pattern, options)
+    except re2.error:
+        return re.compile(pattern)
+
+
+def _check_pattern(validator: Any, pattern: str, value: Any, schema: Schema) -> Iterator[Exception]:
+    from jsonschema import ValidationError
+
+    if isinstance(value, str) and not _regex(pattern).search(value):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+@lru_cache(maxsize=256)
 def _validator(schema: bytes) -> Any:
     from jsonschema import Draft202012Validator, validators
     from referencing import Registry
 
     parsed = json.decode(schema)
+    extend: Any = validators.extend
+    draft = extend(validators.validator_for(parsed, Draft202012Validator), {"pattern": _check_pattern})
     # An empty registry fetches nothing, so a remote `$ref` is an error rather than a request.
-    return validators.validator_for(parsed, Draft202012Validator)(parsed, registry=Registry())
+    return draft(parsed, registry=Registry())
 
 
 def mismatch(schema: Schema, value: Any) -> str | None:

@@ -146,6 +146,8 @@ def decision(spec: ModelSpec, completion: Completion, seq: int) -> tuple[str, tu
         reply, actions = found.get("reply_text") or "", found.get("actions") or []
         text = reply if isinstance(reply, str) else dumps(reply)
         calls = tuple(map(_call, actions if isinstance(actions, list) else [actions]))
+        if isinstance(sends := found.get("messages_to_agents"), list):
+            calls += tuple(_delegation(send) for send in sends if isinstance(send, dict))
         if is_local(spec):
             calls = tuple({(call.name, call.arguments): call for call in calls}.values())
     ids = {call.id for call in calls}
@@ -170,6 +172,10 @@ def _decided(spec: ModelSpec, text: str) -> dict[str, Any]:
             "ask again, raise its max_tokens or choose a stronger model",
         )
     return {"reply_text": text}
+
+
+def _delegation(send: dict[str, Any]) -> ToolCall:
+    return _call({"name": f"agent.peer__{send.get('to')}", "args": {"request": send.get("request")}})
 
 
 def _call(action: Any) -> ToolCall:

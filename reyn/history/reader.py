@@ -9,7 +9,7 @@ from actors import Step, World, load, read_steps
 from eventstore import Log
 from reyn.core.data import clip, dumps
 from reyn.core.rules import RULES, digest
-from reyn.core.view import REGISTRY, Registry
+from reyn.core.view import REGISTRY, Registry, Task
 from reyn.errors import UsageError
 from reyn.project.config import CONFIG_FILE, Config, load_config
 from reyn.project.flat import Flattener
@@ -42,11 +42,17 @@ def world_at(log: Log, at: int | None = None) -> World[Registry]:
     return load(RULES, log, at)
 
 
-def present(root: Path, *, skills: bool = False) -> Registry:
-    """The registry as the next command that writes would have it: with people's edits taken in."""
+def present(root: Path, *, skills: bool = False, remember: bool = False) -> Registry:
+    """The registry as the next command that writes would have it: with people's edits taken in.
+
+    With `remember`, what had to be parsed is cached for the next reader.
+    """
     with reading(root) as log:
         world = world_at(log)
-    edits = Sources(root, lambda line: None).edits(world.view, strict=True, skills=skills)
+    sources = Sources(root, lambda line: None)
+    edits = sources.edits(world.view, strict=True, skills=skills)
+    if remember:
+        sources.save()
     world.run(Step(world.seq + 1, REGISTRY, "", world.ctx.ts, world.ctx.clock, edits, []))
     return world.view
 
@@ -65,6 +71,16 @@ def topologies(view: Registry) -> dict[str, dict[str, Any]]:
     }
 
 
+def _monitor(world: World[Registry], task: Task) -> dict[str, Any]:
+    waiting_on = list(world.actor(task.monitor)[1].waiting_on.values())
+    return {
+        "origin_agent": task.agent,
+        "origin_depth": task.depth,
+        "original_request": task.text,
+        "waiting_on": waiting_on,
+    }
+
+
 def state(world: World[Registry]) -> dict[str, Any]:
     view = world.view
     return {
@@ -77,6 +93,7 @@ def state(world: World[Registry]) -> dict[str, Any]:
                 "chain_id": chain_id,
                 "agent": chain.owner,
                 "waiting_on": [view.tasks[t].agent for t in chain.tasks if view.tasks[t].kind == "agent"],
+                "monitors": [_monitor(world, view.tasks[t]) for t in chain.tasks if view.tasks[t].monitored],
                 "questions": [q.id for q in view.questions.values() if q.chain_id == chain_id],
             }
             for chain_id, chain in view.chains.items()

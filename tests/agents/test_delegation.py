@@ -207,6 +207,9 @@ def test_a_removed_delegate_answers_with_an_error_at_once(tmp_path):
     with Fleet.open(project(tmp_path, *script), model=ScriptedModel(script)) as fleet:
         chain_id = fleet.send("a", "go")
         assert asked.wait(30)
+        (pending,) = state(tmp_path)["pending_chains"]
+        monitor = {"origin_agent": "a", "origin_depth": 0, "original_request": "go", "waiting_on": ["b"]}
+        assert (pending["chain_id"], pending["monitors"]) == (chain_id, [monitor])
         fleet.remove_agent("b")
         assert "agent b was removed" in fleet.wait(chain_id).text
     assert not (tmp_path / ".reyn/agents/b").exists()

@@ -154,6 +154,14 @@ def test_running_again_reads_the_log_as_often_for_many_rows_as_for_few(tmp_path,
     assert count(60) == count(3) > 0
 
 
+def test_a_file_that_holds_no_results_is_not_overwritten(root):
+    write_rows(root / "in.jsonl", ["one"])
+    before = (root / "reyn.yaml").read_text()
+    with pytest.raises(UsageError, match="other than results"):
+        run_until_killed(root, echoing(), story(root, output="reyn.yaml"))
+    assert (root / "reyn.yaml").read_text() == before
+
+
 def test_edited_and_added_rows_are_run(root):
     asked(root)
     edited = [*ROWS[:3], "edited", *ROWS[4:], "added"]

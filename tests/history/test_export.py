@@ -131,7 +131,7 @@ DOUBLING = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in ran
 @pytest.mark.parametrize(
     ("schema", "limit"),
     [
-        ({"properties": {"text": {"pattern": "^(a+)+$"}}}, "STEP_SECONDS"),
+        ({"properties": {"text": {"pattern": "^(?=a)(a+)+$"}}}, "STEP_SECONDS"),
         (
             {
                 "$defs": DOUBLING,

@@ -1,0 +1,31 @@
+import pytest
+
+from reyn.core import wire
+from reyn.core.capabilities import Access
+from reyn.core.data import mismatch
+from reyn.core.definitions import Capabilities, ModelSpec
+from reyn.core.ports import Completion
+from reyn.testing import delegate
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [(r"^(\w+\s?)*$", "two words", "a" * 5000 + "!"), (r"^(?!no)\w+$", "yes", "nope")],
+    ids=["backtracking", "lookahead"],
+)
+def test_a_schemas_pattern_gives_a_verdict(pattern, good, bad):
+    assert mismatch({"pattern": pattern}, good) is None
+    assert "does not match" in mismatch({"pattern": pattern}, bad)
+
+
+def test_a_name_in_the_wrong_case_denies_but_does_not_allow():
+    layer = Capabilities(skill_deny=("Summarize",), mcp_allow=("Files",))
+    access = Access([("a profile", layer)], ".")
+    assert access.denies_skill("summarize") == access.denies_mcp("files", "read") == "a profile"
+    assert access.denies_skill("text_stats") is None
+
+
+def test_json_mode_takes_delegations_as_messages_to_agents():
+    said = Completion('{"reply_text": "On it.", "messages_to_agents": [{"to": "b", "request": "Go."}]}')
+    text, (call,) = wire.decision(ModelSpec("m", "m", "json"), said, 1)
+    assert (text, call.arguments) == ("On it.", delegate("b", "Go.").arguments)
