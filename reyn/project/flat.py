@@ -16,7 +16,7 @@ from reyn.core.view import agent_at
 
 _HIDDEN = ("to", "kept", "agent")  # an address, a copy of state, and a column of every line
 # Fields that come last in their events, and are left out when they have these values.
-_USUAL = {"reserved_usd": None, "texts": {}, "request_id": ""}
+_USUAL: dict[str, Any] = {"reserved_usd": None, "texts": {}, "request_id": ""}
 
 
 class Line(Struct, omit_defaults=True, gc=False):
@@ -84,9 +84,10 @@ class Flattener:
     def lines(self, step: Step[Any, Any]) -> list[Line]:
         ts, actor, lines = timestamp(step.ts), agent_at(step.actor), []
         for seq, topic, event in step.walk():
-            line, tag, values, agent_of = _shape(type(event))
+            kind: type = type(event)
+            line, tag, values, agent_of = _shape(kind)
             agent = agent_of(event) if agent_of else actor
-            if type(event) is ev.DefinitionChanged:
+            if kind is ev.DefinitionChanged:
                 agent = agent or _defined_for(event)
                 if isinstance(event.definition, Settings):
                     self.agent_id = event.definition.agent_id

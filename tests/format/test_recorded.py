@@ -10,6 +10,13 @@ from reyn.testing import ScriptedModel
 RECORDINGS = sorted(Path(__file__).parent.glob("v*/"))
 
 
+def as_known(value, known):
+    """Without the fields that a later release has added."""
+    if isinstance(known, list):
+        return [as_known(*pair) for pair in zip(value, known, strict=True)]
+    return {key: as_known(value[key], known[key]) for key in known} if isinstance(known, dict) else value
+
+
 def test_there_is_a_recording():
     assert RECORDINGS
 
@@ -23,8 +30,9 @@ def test_a_recorded_project_opens_whole_replays_and_carries_on(recording, snapsh
     expected = json.loads((recording / "expected.json").read_text())
     with Fleet.open(root, model=ScriptedModel({"lead": ["Carried on."]})) as fleet:
         history, last = fleet.history, expected["state"]["seq"]
-        assert expected["state"].items() <= history.state(last).items()
+        assert as_known(history.state(last), expected["state"]) == expected["state"]
         assert [event["type"] for event in history.events() if event["seq"] <= last] == expected["types"]
+        assert list(history.agents()) == list(expected["state"]["agents"])
         assert len(history.branches()) > 1
         assert fleet.wait(fleet.answer(None, "no")).text == "Carried on."
         assert history.replay().identical
