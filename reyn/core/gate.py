@@ -192,7 +192,10 @@ class Gate:
         rule = covering((rule for rule in self._declared(write) if rule.recursive or not tree), path)
         if rule is None:
             how = f"{permission}, with scope: recursive," if tree else permission
-            raise Denied(f"{clip(path, 200)} is not declared as {how} under permissions in skill.md")
+            shown = clip(f"./{path}" if within(path, "workspace") else path, 200)
+            raise Denied(
+                f"{shown} is not declared as {how} under permissions in skill.md; only workspace/ need not be"
+            )
         return None if free_to_read else Need(permission, rule.path, declared=True)
 
     def _declared(self, write: bool) -> list[PathRule]:

@@ -1,6 +1,9 @@
 """Starting ops and skill runs. Every way of composing comes through here."""
 
+import re
 from typing import Any
+
+from msgspec.structs import replace
 
 from reyn.core import events as ev
 from reyn.core.capabilities import access
@@ -12,11 +15,21 @@ from reyn.core.skill import Artifact, Skill
 from reyn.core.tasks import enclosing_run, run_id
 from reyn.core.view import Ctx, Events, Refusal, Task
 
+_FOLDER_AND_PATTERN = re.compile(r"([^*?[{\\]+)/(.+)")
+
 
 def request_op(ctx: Ctx, task: Task, op: Op, caller: ev.Caller | None = None) -> ev.OpRequested:
     """Without `caller`, on behalf of the agent's router."""
     caller = caller or ev.Caller(ctx.view.agents[task.agent].accounts[-1])
-    return ev.OpRequested(f"op/{task.agent}/{ctx.seq}", task.id, op, caller)
+    return ev.OpRequested(f"op/{task.agent}/{ctx.seq}", task.id, _aimed(op, task), caller)
+
+
+def _aimed(op: Op, task: Task) -> Op:
+    """A glob with no path walks the base directory, which hides the workspace and is shut to a sub-skill."""
+    parts = _FOLDER_AND_PATTERN.fullmatch(op.pattern) if op.op == "glob" and op.path in ("", ".") else None
+    if parts and (task.nesting > 1 or op.pattern.startswith("workspace/")):
+        return replace(op, path=parts[1], pattern=parts[2])
+    return op
 
 
 def accept(skill: Skill, types: tuple[str, ...], given: Any) -> Artifact:

@@ -1,13 +1,14 @@
 """What a phase shows the model, and which outputs it accepts."""
 
+import re
 from typing import Any, NamedTuple
 
 from reyn.core import events as ev
 from reyn.core.capabilities import Access
 from reyn.core.data import clip, dumps, embed, find_object, mismatch
-from reyn.core.definitions import ModelSpec
+from reyn.core.definitions import McpTool, ModelSpec
 from reyn.core.ports import OpResult
-from reyn.core.prompts import entry_schema, offered_skills
+from reyn.core.prompts import MAX_DESCRIBED_MCP_TOOLS, MAX_LISTED, entry_schema, offered_skills
 from reyn.core.skill import END, Artifact, Phase, Schema, Skill
 from reyn.core.talk import Prompt
 from reyn.core.tools import FILE_TOOLS, OPS, TEXT, one_of, parse_op, record, signature
@@ -15,6 +16,8 @@ from reyn.core.view import Refusal, Registry
 
 MAX_OPS_PER_DECISION = 100
 MAX_SHOWN_RESULT_CHARACTERS = 20_000  # of a sub-skill's artifact or a person's answer
+
+_THINKING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)  # it may hold drafts of the answer
 
 Ops = dict[tuple[str, str], Schema]
 
@@ -77,7 +80,7 @@ def prompt(
 ) -> Prompt:
     choices = exits(view, skill, phase.name)
     # A small model takes any way out that it is shown, so it is shown only the real candidates.
-    others = ["act"] * bool(ops)
+    others = ["act"] * (bool(ops) and phase.max_act_turns != 0)
     if not spec.model.startswith("local/"):
         others += ["rollback"] * can_roll_back + ["abort"]
     parts = [
@@ -100,7 +103,10 @@ def prompt(
         )
     if ops:
         parts.append(_ops_text(view, skill, allowed, ops))
-    schema = _candidates(choices, ops) if spec.model.startswith("local/") else _flat(choices, others, ops)
+    if spec.model.startswith("local/"):
+        schema = _candidates(choices, ops if "act" in others else {})
+    else:
+        schema = _flat(choices, others, ops)
     return Prompt("\n\n".join(parts), dumps(schema))
 
 
@@ -128,9 +134,19 @@ def _ops_text(view: Registry, skill: Skill, allowed: Access, ops: Ops) -> str:
             )
     for name in skill.permissions.mcp if ("mcp", "") in ops else ():
         tools = view.mcp_servers[name].tools if name in view.mcp_servers else ()
-        listed = (f"{t.name}{signature(t.schema)}" for t in tools if not allowed.denies_mcp(name, t.name))
-        lines.append(f"server {name}: {', '.join(listed)}")
+        lines += _server_lines(name, [tool for tool in tools if not allowed.denies_mcp(name, tool.name)])
     return "\n".join(lines)
+
+
+def _server_lines(server: str, tools: list[McpTool]) -> list[str]:
+    if len(tools) <= MAX_DESCRIBED_MCP_TOOLS:
+        return [
+            f"server {server}, tool {t.name}, args {signature(t.schema)}: {clip(t.description, 80)}"
+            for t in tools
+        ]
+    names = " ".join(tool.name for tool in tools[:MAX_LISTED])
+    more = f" and {len(tools) - MAX_LISTED} more (a wrong name lists all)" if tools[MAX_LISTED:] else ""
+    return [f"server {server}, tools (wrong args return the schema): {names}{more}"]
 
 
 def _control_schema(control: dict[str, Any], **more: Schema) -> Schema:
@@ -204,7 +220,7 @@ def frame(artifact: Artifact, path: list[str], feedback: str) -> str:
 
 def decision(text: str, choices: list[Exit], can_roll_back: bool) -> ev.PhaseDecided:
     """Raises a Refusal whose message is the exact error to send back."""
-    output = find_object(text, "control")
+    output = find_object(_THINKING.sub("", text), "control")
     control, raw_ops = output["control"], output.get("control_ir") or []
     kinds = ("act", "transition", "finish", *["rollback"] * can_roll_back, "abort")
     if not isinstance(control, dict) or control.get("type") not in kinds:

@@ -24,7 +24,7 @@ from reyn.core.limits import checkpoint
 from reyn.core.paths import protected, within
 from reyn.core.ports import Op, OpResult
 from reyn.core.tools import TEXT, TEXTS, checked, one_of, record
-from reyn.core.view import Agent, Ctx, Events, Grant, Refusal, Steps, Task, Wait
+from reyn.core.view import Agent, Ctx, Events, Grant, Refusal, Registry, Steps, Task, Wait
 
 MAX_ROLE_BYTES = 16_000
 _TOOL_LIST = {"type": "array", "items": one_of(*TOOL_NAMES)}
@@ -113,15 +113,24 @@ def _spawn_session(
         grant &= Grant(narrowings=(_narrowing(narrowing),))
     if base_dir is not None:
         grant &= Grant(base_dirs=((yield from _locate(move, base_dir)),))
-    own = f"{spawner.address}/"  # its main session, or any of its sub-sessions
-    busy = sum(t.kind == "session" and f"{t.reply_to}/".startswith(own) for t in view.tasks.values())
-    yield from _within_limit(move, "max_children", busy + 1)
+    yield from _within_limit(move, "max_children", len(_busy_sessions(view, spawner)) + 1)
     name = session or f"s{ctx.seq}"
     while name in target.sessions:
         name += "x"
     address = f"{target.address}/{name}/{ctx.seq}"
     yield ev.SessionSpawned(address, move.task.id, target.name, name, mode, request, move.depth + 1, grant)
     return {"status": "started; the result comes later", "agent": target.name, "session": name}
+
+
+def _busy_sessions(view: Registry, agent: Agent) -> set[str]:
+    """Those at work on a request from `agent`, and its own that the user is continuing."""
+    own = f"{agent.address}/"
+    return {
+        task.holder
+        for task in view.tasks.values()
+        if (task.kind == "session" and f"{task.reply_to}/".startswith(own))
+        or (task.kind == "user" and task.holder.startswith(own))
+    }
 
 
 def _narrowing(given: dict[str, Any]) -> Capabilities:

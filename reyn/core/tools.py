@@ -104,8 +104,12 @@ ROUTER_OPS = {tool: ("file", op) for op, tool in FILE_TOOLS.items()} | {
 
 
 def checked(name: str, schema: Schema, args: dict[str, Any]) -> dict[str, Any]:
-    """Models often send null for what they mean to leave out."""
-    args = {key: value for key, value in args.items() if value is not None}
+    """Models often send null or "" for what they mean to leave out."""
+    fields, required = schema["properties"], schema["required"]
+    blank = {
+        k for k in args if args[k] == "" and k not in required and fields.get(k, TEXT).get("type") == "string"
+    }
+    args = {key: value for key, value in args.items() if value is not None and key not in blank}
     if problem := mismatch(schema, args):
         raise Refusal("invalid_arguments", f"{name}: {problem}. It takes {signature(schema)}")
     return args
@@ -127,7 +131,7 @@ def make_op(kind: str, op: str, args: dict[str, Any]) -> Op:
     if kind == "shell":
         kind, fields["argv"] = "exec", ("sh", "-c", fields.pop("cmd"))
     if kind == "lint":
-        fields["path"] = fields.pop("skill_path")
+        fields["path"] = fields.pop("skill_path").removesuffix("/skill.md")
     if "timeout_seconds" in fields:
         fields["timeout_seconds"] = float(fields["timeout_seconds"])
     return Op(kind, op, **fields)
@@ -141,6 +145,8 @@ def split_op(raw: Any) -> tuple[str, str, dict[str, Any]]:
         raise Refusal("invalid_op", f"an op is an object whose kind is one of {', '.join(OP_KINDS)}")
     if not isinstance(op, str) or (kind, op) not in OPS:
         raise Refusal("invalid_op", f"only a file op has an op, which is one of {', '.join(FILE_TOOLS)}")
+    if op == "glob" and not args.get("pattern") and "*" in str(args.get("path")):
+        args["pattern"] = args.pop("path")
     return kind, op, args
 
 

@@ -76,6 +76,17 @@ def test_max_children_bounds_unfinished_sub_sessions_and_the_members_of_a_topolo
     assert firm.order("boss", *wiring) == ["max_children", "ok"]
 
 
+def test_a_sub_session_counts_again_while_the_user_continues_it(company):
+    firm = company(
+        "boss", max_children=1, script=lambda r: silence if r.messages[-1]["content"] == "more" else obey(r)
+    )
+    assert firm.order("boss", session(session="side")) == ["ok"]
+    continued = firm.send("boss/side", "more")
+    assert firm.order("boss", session()) == ["max_children"]
+    firm.cancel(continued)
+    assert firm.order("boss", session()) == ["ok"]
+
+
 def test_zero_means_no_limit(company):
     firm = company("n0", max_children=0, max_depth=0)
     assert firm.order("n0", *kids(*(f"k{n}" for n in range(25)))) == ["ok"] * 25

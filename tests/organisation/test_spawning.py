@@ -144,3 +144,9 @@ def test_each_session_has_a_workspace_of_its_own(folders):
     write = tool("write_file", path="workspace/note.txt", content="x")
     folders.ask("boss", orders(write, session(write)))
     assert len(list(folders.root.glob(".reyn/agents/boss/runs/*/note.txt"))) == 2
+
+
+def test_a_blank_optional_text_is_left_out_but_a_blank_list_is_refused(company):
+    firm = company("boss")
+    blank = session(mode="", base_dir="", agent="", session="")
+    assert firm.order("boss", blank, session(narrowing={"tool_allow": ""})) == ["ok", "invalid_arguments"]

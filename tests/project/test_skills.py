@@ -1,6 +1,7 @@
 import msgspec
 import pytest
 
+from reyn.core.data import mismatch
 from reyn.core.skill import END, PathRule, Processor, PythonRule, Skill, SkillPermissions
 from reyn.errors import FileError, UsageError
 from reyn.project.skills import check_skill, load_skill, skill_folders
@@ -228,3 +229,29 @@ def test_one_mistake_gives_one_error_at_its_line(write, files, place, words):
     (error,) = report.errors
     assert str(error).startswith(f"skills/s/{place}: ")
     assert words in error.message
+
+
+def test_a_schema_is_read_by_the_draft_that_it_names(write):
+    older = """$schema: http://json-schema.org/draft-07/schema#
+properties:
+  pair: {items: [{type: string}, {type: integer}], additionalItems: false}
+dependencies: {pair: [when]}
+"""
+    report = write({"artifacts/out.yaml": older})
+    assert report.findings == ()
+    schema = report.skill.schemas["out"]
+    assert mismatch(schema, {"pair": ["a", 1], "when": 1}) is None
+    assert "'when' is a dependency" in mismatch(schema, {"pair": ["a", 1]})
+    assert "pair.1" in mismatch(schema, {"pair": ["a", "b"], "when": 1})
+    assert write({"artifacts/out.yaml": older.partition("\n")[2]}).errors
+
+
+def test_a_skill_from_another_runtime_loads_with_notes(write):
+    keys = "routing: {}\npermissions: {mcp: docs, file.write: out.md}\npostprocessor: {output_schema: out}"
+    report = write({"skill.md": front(keys), "artifacts/out.yaml": f"{SCHEMA}example: {{text: hi}}\n"})
+    assert [finding.severity for finding in report.findings] == ["note", "note"]
+    assert not any("nearest" in finding.message for finding in report.findings)
+    assert report.skill.permissions == SkillPermissions(write=(PathRule("out.md"),), mcp=("docs",))
+    assert report.skill.output_schema == report.skill.schemas["out"]
+    [error] = write({"skill.md": front("postprocessor: {output_schema: uot}")}).errors
+    assert (error.line, "unknown artifact 'uot'" in error.message) == (5, True)

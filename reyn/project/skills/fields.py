@@ -53,7 +53,8 @@ def _path(text: str) -> str:
 Module = Annotated[Text, AfterValidator(_module)]
 Mode = Annotated[Literal["safe", "unsafe"], AnyCase]
 Timeout = Annotated[float, Field(gt=0, le=3600)]
-Successors = Annotated[tuple[Annotated[Text, AfterValidator(_successor)], ...], BeforeValidator(_one_or_many)]
+OneOrMany = BeforeValidator(_one_or_many)
+Successors = Annotated[tuple[Annotated[Text, AfterValidator(_successor)], ...], OneOrMany]
 
 
 class PathEntry(Section):
@@ -73,10 +74,10 @@ class PythonEntry(Section):
 
 
 class PermissionsSection(Section):
-    read: tuple[PathEntry, ...] = Field((), alias="file.read")
-    write: tuple[PathEntry, ...] = Field((), alias="file.write")
+    read: Annotated[tuple[PathEntry, ...], OneOrMany] = Field((), alias="file.read")
+    write: Annotated[tuple[PathEntry, ...], OneOrMany] = Field((), alias="file.write")
     shell: bool = False
-    mcp: tuple[Text, ...] = ()
+    mcp: Annotated[tuple[Text, ...], OneOrMany] = ()
     python: tuple[PythonEntry, ...] = ()
     web: bool = False
 
@@ -98,7 +99,7 @@ class SkillFile(Section):
     final_output: Text = ""
     graph: dict[Text, Successors] = {}
     final_output_description: str = ""
-    finish_criteria: Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)] = ()
+    finish_criteria: Annotated[tuple[Text, ...], OneOrMany] = ()
     permissions: PermissionsSection | None = None
     postprocessor: PostprocessorSection | None = None
 
@@ -112,7 +113,7 @@ class PhaseFile(Section):
     allowed_ops: tuple[Annotated[str, AfterValidator(op_kind)], ...] = ("file", "ask_user", "run_skill")
     preprocessor: tuple[Any, ...] = ()
     model_class: Text | None = None
-    max_act_turns: Annotated[int, Field(ge=1, le=10**9)] | None = None
+    max_act_turns: Annotated[int, Field(ge=0, le=10**9)] | None = None
 
 
 class ArtifactFile(Section):

@@ -113,8 +113,12 @@ class _Loader:
         self._check_name(document, folder.name if listed else name, file.name)
         post = file.postprocessor or PostprocessorSection()
         output_schema = None
-        if post.output_schema is not None:
-            at = ("postprocessor", "output_schema")
+        at = ("postprocessor", "output_schema")
+        if isinstance(post.output_schema, str):
+            output_schema = self.schemas.get(post.output_schema)
+            if output_schema is None:
+                self.source.error(document, at, unknown("artifact", post.output_schema, self.schemas))
+        elif post.output_schema is not None:
             output_schema = read_schema(self.source, document, post.output_schema, at)
         postprocessor = self.steps.read(document, post.steps, ("postprocessor", "steps"))
         skill = Skill(

@@ -1,4 +1,4 @@
-"""Checks a JSON Schema (draft 2020-12), so that validating against it later cannot fail or fetch."""
+"""Checks a JSON Schema of any draft from 4 on, so that validating against it later cannot fail or fetch."""
 
 from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
@@ -6,7 +6,13 @@ from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
-from jsonschema import Draft202012Validator
+from jsonschema import (
+    Draft4Validator,
+    Draft6Validator,
+    Draft7Validator,
+    Draft201909Validator,
+    Draft202012Validator,
+)
 from jsonschema.exceptions import best_match
 
 from reyn.core.skill import Schema
@@ -19,23 +25,32 @@ _Place = tuple[str | int, ...]
 # Keywords that hold schemas: one, a list or a map of them.
 _ONE = (
     *("items", "contains", "additionalProperties", "propertyNames", "not", "if", "then", "else"),
-    *("unevaluatedItems", "unevaluatedProperties"),
+    *("unevaluatedItems", "unevaluatedProperties", "additionalItems"),
 )
-_LIST = ("allOf", "anyOf", "oneOf", "prefixItems")
-_MAP = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
-_SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas")
-_KEYWORDS = sorted(
-    {
-        *Draft202012Validator.VALIDATORS,
-        *_ONE,
-        *_MAP,
-        *("$schema", "$id", "$anchor", "$dynamicAnchor", "$comment", "title", "description", "default"),
-        *("examples", "deprecated", "readOnly", "writeOnly", "minContains", "maxContains"),
-    }
+_LIST = ("allOf", "anyOf", "oneOf", "prefixItems", "items")
+_MAP = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
+_SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas", "dependencies")
+# Keywords that have no validator of their own: those that another one reads, and those for people.
+_AUXILIARY = (
+    *("then", "else", "minContains", "maxContains", "exclusiveMinimum", "exclusiveMaximum"),
+    *("$defs", "definitions", "$schema", "$id", "$anchor", "$dynamicAnchor"),
 )
-_META = Draft202012Validator(
-    Draft202012Validator.META_SCHEMA, format_checker=Draft202012Validator.FORMAT_CHECKER
+_ANNOTATIONS = (
+    "$comment",
+    "title",
+    "description",
+    "default",
+    "examples",
+    "deprecated",
+    "readOnly",
+    "writeOnly",
 )
+_OLDER_DRAFTS = {
+    "http://json-schema.org/draft-04/schema": Draft4Validator,
+    "http://json-schema.org/draft-06/schema": Draft6Validator,
+    "http://json-schema.org/draft-07/schema": Draft7Validator,
+    "https://json-schema.org/draft/2019-09/schema": Draft201909Validator,
+}
 
 
 def read_schema(source: Source, document: Document, node: Any, at: Location) -> Schema:
@@ -46,21 +61,27 @@ def read_schema(source: Source, document: Document, node: Any, at: Location) -> 
         return {}
     parts = dict(_subschemas(schema, ()))
     _keep_text(node, parts)
+    address = str(schema.get("$schema")).rstrip("#")
+    draft = _OLDER_DRAFTS.get(address, Draft202012Validator)
     for part in parts.values():
         # Either would change what the rest means, and the schema is later nested in a larger one.
         part.pop("$schema", None)
         part.pop("$id", None)
-    strays = ((place, key) for place, part in parts.items() for key in part if key not in _KEYWORDS)
+    if address in _OLDER_DRAFTS:
+        schema["$schema"] = address
+    keywords = sorted({*draft.VALIDATORS, *_AUXILIARY, *_ANNOTATIONS})
+    strays = ((place, key) for place, part in parts.items() for key in part if key not in keywords)
     for place, key in islice(strays, MAX_PROBLEMS):
-        close = nearest(key, _KEYWORDS, 0.8)
-        message = f"unknown schema keyword {key[:100]!r}; the nearest is {nearest(key, _KEYWORDS)!r}"
-        misspelt = close is not None and close not in parts[place]
+        close = nearest(key, keywords, 0.8)
+        message = f"unknown schema keyword {key[:100]!r}; the nearest is {nearest(key, keywords)!r}"
+        misspelt = close is not None and close not in (*parts[place], *_ANNOTATIONS)
         source.stray_key(document.path, document.line(*at, *place, key), message, misspelt=misspelt)
-    if not schema.keys() & Draft202012Validator.VALIDATORS.keys():
+    if not schema.keys() & draft.VALIDATORS.keys():
         source.error(
             document, at, "this schema would accept anything; add `type: object` and its `properties`"
         )
-    for failure in islice(_META.iter_errors(schema), MAX_PROBLEMS):
+    meta = draft(draft.META_SCHEMA, format_checker=draft.FORMAT_CHECKER)
+    for failure in islice(meta.iter_errors(schema), MAX_PROBLEMS):
         cause = best_match([failure])
         problem = cause.message[:300]
         if cause.context:
@@ -76,7 +97,7 @@ def _subschemas(schema: Any, place: _Place) -> Iterator[tuple[_Place, Schema]]:
         return
     yield place, schema
     for key, value in schema.items():
-        if key in _ONE:
+        if key in _ONE and isinstance(value, dict):
             yield from _subschemas(value, (*place, key))
         elif key in _LIST and isinstance(value, list):
             for index, item in enumerate(value):

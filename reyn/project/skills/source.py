@@ -1,6 +1,7 @@
 """One skill's folder while it is being read: its files, and the findings so far."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,6 +42,7 @@ class Source:
         if misspelt:
             self.findings.append(Finding(path, line, "error", message))
         else:
+            message = re.sub(r"; the nearest is '[^']*'", "", message)  # it is not near
             self.findings.append(Finding(path, line, "note", f"ignored: {message}"))
 
     def files(self, subfolder: str, *suffixes: str) -> dict[str, Path]:

@@ -183,7 +183,7 @@ def _misfit(op: dict[str, Any], args_from: Collection[str]) -> str | None:
         schema = OPS[kind, name]
         open_fields: dict[str, Any] = {field: {} for field in args_from if field in schema["properties"]}
         relaxed = schema | {"properties": schema["properties"] | open_fields}
-        checked(kind, relaxed, args | dict.fromkeys(args_from, ""))
+        checked(kind, relaxed, args | dict.fromkeys(args_from, "any"))
     except Refusal as refusal:
         return refusal.message
     return None
