@@ -40,7 +40,7 @@ def _ray() -> Any:
     try:
         import ray
     except ImportError as error:
-        raise UsageError("a cluster needs Ray and psycopg: pip install 'reyn[ray]'") from error
+        raise UsageError("a cluster needs Ray and psycopg: in a clone of reyn, pip install '.[ray]'") from error
     return ray
 
 

@@ -19,7 +19,7 @@ def check(model: str, setting: str) -> None:
     if missing := [name for name in EXTRA if find_spec(name) is None]:
         raise UsageError(
             f"{model} needs reyn's `local` extra, and {', '.join(missing)} is not installed. "
-            f"Install reyn[local], or set {setting} in reyn.yaml to a hosted model."
+            f"In a clone of reyn, pip install '.[local]', or set {setting} in reyn.yaml to a hosted model."
         )
     try:
         Source.parse(model)

@@ -99,7 +99,7 @@ def test_a_call_waits_its_turn_off_the_clock(client, server):
 def test_a_missing_extra_is_explained(client, monkeypatch):
     monkeypatch.setattr(local, "EXTRA", ("not_installed",))
     result = client.use(None, "local/a/b").ask()
-    assert result.kind == "fatal" and "reyn[local]" in result.message
+    assert result.kind == "fatal" and ".[local]" in result.message
     assert client.check() == result.message and not client.notices
 
 
