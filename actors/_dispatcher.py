@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import pykka
 
@@ -53,15 +53,18 @@ class EventSourcedActor(pykka.Actor):
     def __init__(self, runtime: "Runtime[Any]", address: str) -> None:
         self._runtime = runtime
         self.actor_urn = address
-        self.actor_inbox = _Inbox(runtime, address)
-        self.actor_stopped = _NEVER
-        self._actor_ref = pykka.ActorRef(self)
         self.running: dict[int, Callable[[], object] | None] = {}  # how to stop each piece of work
         self._deadlines: dict[int, int] = {}
 
+    @property
+    def actor_ref(self) -> pykka.ActorRef[Self]:
+        """Made on request: the commit loop has the actor itself, and most live for a single commit."""
+        self.actor_inbox, self.actor_stopped = _Inbox(self._runtime, self.actor_urn), _NEVER
+        return pykka.ActorRef(self)
+
     @staticmethod
     def _create_actor_inbox() -> Any:
-        raise NotImplementedError("the inbox needs an address; see __init__")
+        raise NotImplementedError("the inbox needs an address; see actor_ref")
 
     @staticmethod
     def _create_future() -> pykka.Future[Any]:
@@ -80,7 +83,7 @@ class EventSourcedActor(pykka.Actor):
         """Start what the state waits for, and stop what it no longer does. Call only after a commit."""
         before, self.running = self.running, {}
         for item in work:
-            if isinstance(item, Timer):
+            if type(item) is Timer:
                 if self._deadlines.get(item.id) == item.at:
                     self.running[item.id] = before.pop(item.id)
                 else:
@@ -88,7 +91,7 @@ class EventSourcedActor(pykka.Actor):
             elif item.id in before:
                 self.running[item.id] = before.pop(item.id)
             elif item.id > self._runtime.started_after:
-                self.running[item.id] = self._start(item)
+                self.running[item.id] = self._start(cast(Effect, item))
             else:
                 self.running[item.id] = None
                 self._report(Interrupted(item.id), item.topic)

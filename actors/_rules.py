@@ -102,6 +102,11 @@ class Rules(Generic[V]):
         return Bodies(self.vocabulary)
 
     @cached_property
+    def mail(self) -> frozenset[type]:
+        """Looking a type up here is several times quicker than `isinstance`."""
+        return frozenset(event for event in self.events if issubclass(event, records.Mail))
+
+    @cached_property
     def event_type(self) -> Any:
         own = (records.StepFailed, records.Dropped, records.Withdrawn, records.Regarding)
         return Union[(*own, *self.events)]

@@ -20,7 +20,6 @@ from actors._records import (
     Fired,
     Input,
     Interrupted,
-    Mail,
     Step,
     StepFailed,
 )
@@ -209,7 +208,7 @@ class Runtime(Generic[V]):
         """Mail goes before inputs, so an input never overtakes the consequences of an earlier one."""
         if self.active:
             self._clock = max(self._clock, int((self.loop.time() - self._origin) * 1000))
-        ts, mailed = self._ts(), self._mailed
+        ts, mailed, mail = self._ts(), self._mailed, self.rules.mail
         steps: list[AnyStep] = []
         encoded: list[Raw] = []
         message: int | Input
@@ -239,7 +238,9 @@ class Runtime(Generic[V]):
             steps.append(step)
             encoded.append(Raw(data))
             if self.active:
-                mailed.extend([event.to for event in step.events if isinstance(event, Mail) and event.to])
+                for event in step.events:
+                    if type(event) in mail and event.to:
+                        mailed.append(event.to)
                 if address in self.world.queued:
                     mailed.append(address)
         return steps, encoded

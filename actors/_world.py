@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Raw, Struct, msgpack
 
-from actors._records import AnyStep, Dropped, Event, Letter, Mail, Regarding, Step, StepFailed, Withdrawn
+from actors._records import AnyStep, Dropped, Event, Letter, Regarding, Step, StepFailed, Withdrawn
 from actors._rules import Behaviour, Context, Rules
 
 V = TypeVar("V")
@@ -32,7 +32,7 @@ class World(Generic[V]):
         self.parked: dict[str, bytes] = {}  # idle actors, encoded
         self.urgent: dict[str, deque[Letter[Any]]] = {}
         self.queued = self.ctx.queued
-        self._observers = rules.observers
+        self._observers, self._mail = dict(rules.observers), rules.mail
 
     @property
     def view(self) -> V:
@@ -109,18 +109,18 @@ class World(Generic[V]):
             ctx.letter, ctx.message = 0, step.message
         return self.awake.get(step.actor) or self.actor(step.actor)
 
-    def _evolve(self, kind: Behaviour[Any, V], state: Any, event: Event) -> None:
+    def _evolve(self, kind: Behaviour[Any, V], state: Any, event: Any) -> None:
         ctx, cls = self.ctx, type(event)
         if cls in kind.evolve:
             kind.evolve[cls](state, event, ctx)
         if cls in self._observers:
             self._observers[cls](ctx.view, event, ctx)
-        if isinstance(event, Mail):
+        if cls in self._mail:
             if event.to:
                 self._put(Letter(ctx.seq, ctx.topic, event))
-        elif type(event) is Regarding:
+        elif cls is Regarding:
             ctx.topic = event.topic
-        elif type(event) is Withdrawn:
+        elif cls is Withdrawn:
             gone = set(event.letters)
             for letter in self.queued.pop(ctx.actor):
                 if letter.seq not in gone:

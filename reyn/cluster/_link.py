@@ -40,7 +40,9 @@ def _ray() -> Any:
     try:
         import ray
     except ImportError as error:
-        raise UsageError("a cluster needs Ray and psycopg: in a clone of reyn, pip install '.[ray]'") from error
+        raise UsageError(
+            "a cluster needs Ray and psycopg: in a clone of reyn, pip install '.[ray]'"
+        ) from error
     return ray
 
 

@@ -2,7 +2,7 @@
 
 from reyn.core.definitions import ModelSpec
 from reyn.core.prompts import summary
-from reyn.core.talk import Prompt, Talk, size
+from reyn.core.talk import Prompt, Talk
 
 BYTES_PER_TOKEN = 3  # cautious for English, and about right for Chinese and Japanese
 MIN_BYTES = 1024
@@ -33,5 +33,5 @@ def cut(talk: Talk, capacity: int, turn_start: int) -> tuple[int, int] | None:
             best = index, taken
             if left <= capacity // 2:
                 break
-        taken += size(message)
+        taken += talk.sizes[index]
     return best and (best[0], min(best[1], capacity))

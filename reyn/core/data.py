@@ -13,6 +13,7 @@ from reyn.core.view import Refusal
 
 MAX_NESTING = 64
 MAX_STARTS = 16  # how many opening braces are tried when prose surrounds the object
+_THINKING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)  # it may hold drafts of the answer
 
 
 def dumps(value: Any) -> str:
@@ -59,6 +60,7 @@ def parse_object(text: str) -> dict[str, Any]:
 
 def find_object(text: str, *keys: str) -> dict[str, Any]:
     """The first object in `text` that has one of `keys`, with or without a code fence or prose around it."""
+    text = _THINKING.sub("", text)
     problem, start = f"there is no JSON object with {' or '.join(map(dumps, keys))}", text.find("{")
     for attempt in range(MAX_STARTS):
         if start < 0:
@@ -68,7 +70,8 @@ def find_object(text: str, *keys: str) -> dict[str, Any]:
         except (ValueError, RecursionError) as error:
             end = start + 1
             if not attempt and isinstance(error, stdlib_json.JSONDecodeError):
-                problem = f"it is not valid JSON: {error.msg} at line {error.lineno} column {error.colno}"
+                where = f"at line {error.lineno} column {error.colno}"
+                problem = f"it is not valid JSON: {error.msg.removesuffix(' at')} {where}"
         else:
             if any(key in value for key in keys):
                 return parse_object(text[start:end])

@@ -1,6 +1,5 @@
 """What a phase shows the model, and which outputs it accepts."""
 
-import re
 from typing import Any, NamedTuple
 
 from reyn.core import events as ev
@@ -17,7 +16,6 @@ from reyn.core.view import Refusal, Registry
 MAX_OPS_PER_DECISION = 100
 MAX_SHOWN_RESULT_CHARACTERS = 20_000  # of a sub-skill's artifact or a person's answer
 
-_THINKING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)  # it may hold drafts of the answer
 
 Ops = dict[tuple[str, str], Schema]
 
@@ -220,7 +218,7 @@ def frame(artifact: Artifact, path: list[str], feedback: str) -> str:
 
 def decision(text: str, choices: list[Exit], can_roll_back: bool) -> ev.PhaseDecided:
     """Raises a Refusal whose message is the exact error to send back."""
-    output = find_object(_THINKING.sub("", text), "control")
+    output = find_object(text, "control")
     control, raw_ops = output["control"], output.get("control_ir") or []
     kinds = ("act", "transition", "finish", *["rollback"] * can_roll_back, "abort")
     if not isinstance(control, dict) or control.get("type") not in kinds:

@@ -17,7 +17,7 @@ from reyn.core.topology import peers
 from reyn.core.view import Agent, Grant, Registry
 from reyn.core.wire import arguments_pointer, decision_schema, is_local
 
-WORDING = 2
+WORDING = 3
 
 PEER, SKILL, MCP = "agent.peer__", "skill__", "mcp__"
 MAX_LISTED = 256  # peers, and notes in a layer; the rest can still be named

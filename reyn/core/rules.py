@@ -32,7 +32,7 @@ RULES = Rules(
     view=Registry,
     observers=observe,
     vocabulary=_VOCABULARY,
-    version=1,  # raise it when a state's shape or an `evolve` changes, so that old snapshots are ignored
+    version=2,  # raise it when a state's shape or an `evolve` changes, so that old snapshots are ignored
 )
 
 # What only people write is not restored by a rewind, and neither is what it carries over.

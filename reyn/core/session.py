@@ -277,8 +277,7 @@ def _call_failed(state: Session, event: ev.LlmFailed, ctx: Ctx) -> None:
 def _compacted(state: Session, event: ev.ChatCompacted, ctx: Ctx) -> None:
     history, summary = state.talk, {"role": "user", "content": prompts.summary(event.summary)}
     history.drop(event.messages)
-    history.messages.insert(0, summary)
-    history.size += talk.size(summary)
+    history.add(summary, first=True)
     history.dropped -= 1
 
 

@@ -19,6 +19,8 @@ from reyn.core.wire import MESSAGE_OVERHEAD_BYTES, REQUEST_OVERHEAD_BYTES, model
 MAX_BACKOFF_SECONDS = 30
 MAX_RETRY_AFTER_SECONDS = 600
 
+_encode = json.Encoder().encode
+
 
 class Prompt:
     """The system prompt, and the tools or schema on offer as JSON."""
@@ -55,27 +57,26 @@ class Pause(Struct, gc=False):
 
 class Talk(Struct, omit_defaults=True):
     messages: list[Message] = []
-    size: int = 0  # in bytes, which no tokenizer exceeds in tokens
+    sizes: list[int] = []  # in bytes, which no tokenizer exceeds in tokens
+    size: int = 0  # their sum
     dropped: int = 0  # messages before the first, since summarised or left behind
     call: Call | None = None
     pause: Pause | None = None
     failures: int = 0
 
-    def add(self, message: Message) -> None:
-        self.messages.append(message)
-        self.size += size(message)
+    def add(self, message: Message, *, first: bool = False) -> None:
+        at, size = 0 if first else len(self.messages), len(_encode(message)) + MESSAGE_OVERHEAD_BYTES
+        self.messages.insert(at, message)
+        self.sizes.insert(at, size)
+        self.size += size
 
     def drop(self, count: int) -> None:
-        self.size -= sum(map(size, self.messages[:count]))
+        self.size -= sum(self.sizes[:count])
         self.dropped += count
-        del self.messages[:count]
+        del self.messages[:count], self.sizes[:count]
 
     def stop(self) -> None:
         self.call, self.pause, self.failures = None, None, 0
-
-
-def size(message: Message) -> int:
-    return len(json.encode(message)) + MESSAGE_OVERHEAD_BYTES
 
 
 def model_for(view: Registry, *names: str | None) -> ModelSpec:

@@ -19,7 +19,9 @@ def send(roots: Sequence[Span], url: str) -> int:
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
         from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
     except ImportError:
-        raise UsageError("--otlp needs the OpenTelemetry SDK: in a clone of reyn, pip install '.[otlp]'") from None
+        raise UsageError(
+            "--otlp needs the OpenTelemetry SDK: in a clone of reyn, pip install '.[otlp]'"
+        ) from None
     endpoint, host = _endpoint(url)
     logging.getLogger("opentelemetry").addHandler(logging.NullHandler())  # it would print the URL
     spans = _convert(roots)

@@ -35,11 +35,18 @@ def exchange(turn, rounds):
     yield {"role": "assistant", "content": f"answer {turn}"}
 
 
+def talk_of(messages):
+    talk = Talk()
+    for message in messages:
+        talk.add(message)
+    return talk
+
+
 def cuts_until_it_fits(messages, capacity, start):
     """Each as a position in `messages`."""
     left, dropped = messages, 0
-    while (bytes_left := sum(map(compaction.size, left))) > capacity:
-        found = compaction.cut(Talk(left, bytes_left), capacity, start - dropped)
+    while (talk := talk_of(left)).size > capacity:
+        found = compaction.cut(talk, capacity, start - dropped)
         if found is None:
             return
         yield dropped + found[0]
@@ -53,12 +60,12 @@ def test_no_cut_at_any_length_or_capacity_parts_a_call_from_its_result():
         talk.add(message)
         if message["role"] == "assistant" or strict(talk.messages):
             continue  # no request is made at such a point
-        current = sum(map(compaction.size, talk.messages[start:]))
+        current = talk_of([SUMMARY, *talk.messages[start:]]).size
         for capacity in range(1, talk.size, 13):
             for count in cuts_until_it_fits(talk.messages, capacity, start):
                 cuts.add(count)
                 assert strict(talk.messages[:count]) is strict(talk.messages[count:]) is None
-                if current + compaction.size(SUMMARY) <= capacity:
+                if current <= capacity:
                     assert count <= start and talk.messages[count]["role"] == "user"
     possible = {n for n, m in enumerate(talk.messages) if m["role"] == "user" or "tool_calls" in m}
     assert cuts == possible - {0}
