@@ -69,6 +69,7 @@ def _configure(params: Any, path: Path, key: str) -> Any:
     params.cache_ram_mib = 2048
     params.n_batch = params.n_ubatch = 256  # a cancel is noticed only between batches
     params.sampling.temp = 0.2  # a small model's decisions wander at the usual 0.8
+    params.sampling.seed = 0  # so that the same request gets the same answer
     return params
 
 
