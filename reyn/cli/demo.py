@@ -32,6 +32,7 @@ def demo_command(model: str | None) -> None:
     root = find_project(click.get_current_context().meta.get(PROJECT, FOLDER))
     _set_up(root)
     with Fleet.open(root, model=model, notice=note) as fleet:
+        _start_afresh(fleet)
         for unfinished in fleet.resume():
             fleet.cancel(unfinished)
             fleet.wait(unfinished)
@@ -58,6 +59,16 @@ def _set_up(root: Path) -> None:
         if not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, target)
+
+
+def _start_afresh(fleet: Fleet) -> None:
+    """A lead that remembers the answers does not ask again. Nothing that a person did is rewound."""
+    turns = fleet.history.turns()
+    if turns and all(turn.text == QUESTION for turn in turns):
+        start = turns[0].seq_before
+        if not fleet.rewind(start, dry_run=True).definitions:
+            fleet.rewind(start, keep_files=True)
+            note("The earlier run is kept as a branch; see `reyn branches`.")
 
 
 def _show(message: Message) -> None:

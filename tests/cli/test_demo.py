@@ -71,6 +71,7 @@ def test_the_demo_runs_twice_on_the_model_it_is_given_and_keeps_edits(tmp_path, 
     assert second.exit_code == 0, second.output
     assert_fanned_out(root, second.stdout)
     assert len(server.requests) == 8 and "You rhyme." in str(server.requests[4:])
+    assert server.requests[4]["messages"][1:] == server.requests[0]["messages"][1:]
 
 
 def test_a_demo_whose_model_fails_says_so(tmp_path, monkeypatch):
