@@ -11,7 +11,7 @@ from reyn.core.limits import THIS_CHAIN, allowance, checkpoint
 from reyn.core.view import Ctx, Events, Hold, Refusal, Registry, Steps, Task, Wait, observe
 
 MIN_OUTPUT_TOKENS = 16  # with less than this left, a call is not worth making
-MAX_TEXTS = 1024
+MAX_TEXTS, TEXTS_PER_AGENT = 1024, 2  # or a large, busy fleet would log its prompts again at every call
 
 
 class _Cap(NamedTuple):
@@ -141,7 +141,7 @@ def _called(view: Registry, event: ev.LlmCalled, ctx: Ctx) -> None:
         view.stalled.pop(task.id, None)
     if event.texts:
         view.texts.update(event.texts)
-        while len(view.texts) > MAX_TEXTS:
+        while len(view.texts) > MAX_TEXTS + TEXTS_PER_AGENT * len(view.agents):
             del view.texts[next(iter(view.texts))]
 
 

@@ -22,7 +22,7 @@ WORDING = 3
 PEER, SKILL, MCP = "agent.peer__", "skill__", "mcp__"
 MAX_LISTED = 256  # peers, and notes in a layer; the rest can still be named
 MAX_DESCRIBED_MCP_TOOLS = 20
-MAX_MEMO = 8192
+MAX_MEMO, MEMO_PER_AGENT = 8192, 8
 
 _NATIVE = """You are an agent in a team. Answer directly when you can.
 Peers and skills work in parallel; their answers come in a later message, so do not wait or ask twice.
@@ -102,7 +102,7 @@ def router(
     key = "prompt", agent.id, grant, spec.tool_mode, may_send, reply_only
     prompt: Prompt | None = view.memo.get(key)
     if prompt is None:
-        if len(view.memo) > MAX_MEMO:
+        if len(view.memo) > MAX_MEMO + MEMO_PER_AGENT * len(view.agents):
             view.memo.clear()
         prompt = view.memo[key] = _router(view, agent, access(view, agent, grant), spec, may_send, reply_only)
     return prompt

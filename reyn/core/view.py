@@ -1,7 +1,6 @@
 """The registry: the state that every actor may read. Only the functions in `observe` change it."""
 
 from collections.abc import Generator, Iterator
-from functools import lru_cache
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -221,7 +220,6 @@ class Refusal(Exception):
         self.code, self.message = code, message
 
 
-@lru_cache(maxsize=4096)
 def agent_at(address: str) -> str:
     """Every address but the registry's is `kind/agent/id`, and a sub-session's has `/name/id` after that."""
     return "" if address == REGISTRY else address.split("/", 2)[1]
