@@ -32,7 +32,8 @@ V = TypeVar("V")
 Reply = Callable[[AnyStep | Exception], None]
 
 MAX_STEPS_PER_COMMIT = 4096
-MAX_IDLE_ACTORS = 1024
+MAX_IDLE_ACTORS = 1024  # beyond these, the idle are parked
+PARK_EVERY_SECONDS = 10  # not at once, or a large, busy fleet would decode an actor for each message
 SNAPSHOT_EVENTS = 20_000  # at least this many between two snapshots; a tenth as many on closing
 SNAPSHOT_BYTES_PER_EVENT = 100  # and more for a large state, so that snapshots cost a fixed share
 
@@ -68,6 +69,7 @@ class Runtime(Generic[V]):
         self.stopping: set[asyncio.Task[None]] = set()
         self._actors: dict[str, EventSourcedActor] = {}
         self._idle: dict[str, None] = {}
+        self._parking: asyncio.TimerHandle | None = None
         self._inputs: deque[tuple[str, Input, str, Reply | None]] = deque()
         self._mailed: deque[str] = deque()
         self._scheduled = False
@@ -112,6 +114,9 @@ class Runtime(Generic[V]):
     def pause(self) -> None:
         """Stop all work. The state still waits for it, as after a crash."""
         self.active = False
+        if self._parking:
+            self._parking.cancel()
+            self._parking = None
         for actor in self._actors.values():
             actor.reconcile(())
         self._actors.clear()
@@ -298,10 +303,14 @@ class Runtime(Generic[V]):
                 actor.reconcile(())
             if found and found[0].idle(found[1]):
                 idle[address] = None
-        if len(idle) > MAX_IDLE_ACTORS:
-            for address in list(idle)[: len(idle) - MAX_IDLE_ACTORS * 7 // 8]:
-                del idle[address]
-                world.park(address)
+        if len(idle) > MAX_IDLE_ACTORS and self._parking is None:
+            self._parking = self.loop.call_later(PARK_EVERY_SECONDS, self._park_oldest)
+
+    def _park_oldest(self) -> None:
+        self._parking = None
+        for address in list(self._idle)[:-MAX_IDLE_ACTORS]:
+            del self._idle[address]
+            self.world.park(address)
 
     def _park_all(self) -> None:
         self._idle.clear()

@@ -63,7 +63,7 @@ def measure(side: str, workload: str, **arguments: Any) -> Figures:
 
 
 def _repeats(side: str, repeats: int) -> int:
-    """reyn's blocks must outlast the 0.25 s by which its views may trail. The peers put nothing off."""
+    """reyn's blocks must outlast the time by which its views may trail. The peers put nothing off."""
     return repeats if side == "reyn" else max(5, repeats // 25 * 5)
 
 
@@ -109,10 +109,10 @@ def compare(url: str, chart_file: Path | None) -> dict[str, Any]:
 def scale(url: str) -> dict[str, Any]:
     """Each figure of reyn at ten times the work, over the same at its usual size."""
     workloads: dict[str, tuple[str, str, int, dict[str, Any]]] = {
-        "chain": ("chain", "hops", 3, {"repeats": 50}),
-        "fanout": ("fanout", "width", 200, {"repeats": 20}),
-        "concurrent": ("concurrent", "chains", 100, {"repeats": 5}),
-        "http": ("chain", "hops", 3, {"repeats": 20, "url": url}),
+        "chain": ("chain", "hops", 3, {"repeats": 200}),
+        "fanout": ("fanout", "width", 200, {"repeats": 50}),
+        "concurrent": ("concurrent", "chains", 100, {"repeats": 15}),
+        "http": ("chain", "hops", 3, {"repeats": 100, "url": url}),
         "storage": ("storage", "turns", 1000, {}),
         "late_turns": ("late_turns", "turns", 10_000, {}),
         "opening": ("opening", "events", 1_000_000, {}),

@@ -27,6 +27,7 @@ from reyn.errors import ReynError, StoreError, UsageError
 from reyn.history.rewind import RewindReport, plan_rewind
 
 LAZY_SECONDS = 0.25  # how long views and "this was shown" may trail the commit
+VIEW_SECONDS_PER_CHAIN = 0.002  # views trail further under load, as each write opens every busy agent's files
 MAX_PROMPT_VIEW_STEPS = 200  # a caller waits for the views of so many steps; more are left to the timer
 MAX_RECENT_MESSAGES = 1000
 RUNNING = "running"  # waited on like a chain's id
@@ -62,6 +63,7 @@ class Host:
         self._waiters: dict[str | None, list[asyncio.Future[None]]] = {}  # by chain; None for any change
         self._drafts: dict[int, tuple[str, bool, list[str]]] = {}
         self._unviewed: list[Step[Any, Any]] = []
+        self._viewed_at = self.runtime.loop.time()
         self._shown: list[int] = []
         self._lazy: asyncio.TimerHandle | None = None
         self._version = 1
@@ -384,7 +386,11 @@ class Host:
     def _catch_up(self) -> None:
         self._lazy = None
         self._acknowledge()
-        self._flush()
+        due = self._viewed_at + VIEW_SECONDS_PER_CHAIN * len(self.runtime.world.view.chains)
+        if self.runtime.loop.time() < due and not self.runtime.failure:
+            self._flush_soon()
+        else:
+            self._flush()
 
     def _acknowledge(self) -> None:
         if self._shown:
@@ -395,3 +401,4 @@ class Host:
         steps, self._unviewed = self._unviewed, []
         if steps and not isinstance(self.runtime.failure, LogError):
             self.outside.show(steps, self.runtime.world.view)
+            self._viewed_at = self.runtime.loop.time()

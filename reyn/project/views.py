@@ -141,6 +141,7 @@ class Views:
         history: defaultdict[str | None, list[Any]] = defaultdict(list)
         layers: set[str] = set()
         flushed, lines_of = self._seq, self._flattener.lines
+        buffer = max(_BUFFER_LINES, 10 * len(self._files))  # a flush may open every file
         try:
             for step in steps:
                 for event, line in zip(step.events, lines_of(step), strict=True):
@@ -152,7 +153,7 @@ class Views:
                     if kind in _SPECIAL:
                         self._special(step, event, line.seq, layers)
                     self._seq = line.seq
-                if self._seq - flushed > _BUFFER_LINES:
+                if self._seq - flushed > buffer:
                     flushed = self._seq
                     self._flush(events, history, view)
             self._flush(events, history, view)

@@ -251,6 +251,8 @@ async def test_after_a_failed_sync_nothing_is_started_or_acknowledged():
 async def test_idle_actors_are_unloaded_and_come_back_whole():
     runtime = started(MemoryLog())
     await asyncio.gather(*(runtime.ask(f"box/{n}", Do("note", str(n))) for n in range(3000)))
+    assert not runtime.world.parked
+    await asyncio.sleep(11)
     assert len(runtime.world.awake) <= 1024
     await runtime.ask("box/0", Do("note", "again"))
     assert runtime.world.actor("box/0")[1].notes == ["0", "again"]
