@@ -1,8 +1,7 @@
 """Throughput of a batch in one process and on Ray, and what one fleet on Ray costs.
 
-    sh tests/cluster/isolated.sh .venv/bin/python -m benchmarks.batch [--rows N] [--json]
-
-The model answers at once, inside the fleet's process, so these are the runtime's own costs.
+Run it with `make bench-cluster`, which keeps Ray on loopback. The model answers at once, inside the fleet's
+process, so these are the runtime's own costs.
 """
 
 import asyncio
