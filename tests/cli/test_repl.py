@@ -81,6 +81,7 @@ def test_a_detached_agent_keeps_working_and_only_its_reply_is_shown_on_return(tm
         user.expect("so far")
         user.type("\x03")
         user.expect("cancelled by the user")
+        user.expect("a>")  # while a line is printed, the terminal itself would swallow Ctrl-D
         user.type("\x04")
         assert user.exit_code() == 0
     assert "stale line" not in user.text and state(tmp_path)["pending_chains"] == []
