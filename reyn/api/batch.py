@@ -47,6 +47,7 @@ class RowResult(Struct, omit_defaults=True):
     chain_id: str = ""  # empty for a row that could not be started
     result: Raw = Raw()
     error: str = ""
+    fleet: str = ""  # the shard whose log has the chain
 
 
 async def run_batch(
@@ -60,6 +61,7 @@ async def run_batch(
     concurrency: int = CONCURRENCY,
     retry_failed: bool = False,
     on_row: Callable[[RowResult, BatchReport], None] = lambda row, report: None,
+    shard_name: Callable[[int], str] = lambda shard: "",
 ) -> BatchReport:
     """Rows are dealt out to the fleets, which have the skills of `root`. Each runs `concurrency` at once.
 
@@ -98,14 +100,16 @@ async def run_batch(
                 attempt = Attempt(attempt.shard, attempt.number + 1)
             if attempt.text is not None:
                 report.reused += 1
-                return _result(line, attempt.chain_id, attempt.text, attempt.failed)
+                return _result(
+                    line, attempt.chain_id, attempt.text, attempt.failed, shard_name(attempt.shard)
+                )
             fleet, request = fleets[attempt.shard], request_id(key, attempt.number)
             async with slots[attempt.shard]:
                 chain_id = await fleet.start(skill, given, agent=agent, interactive=False, request_id=request)
                 reply = await fleet.wait(chain_id)
             if not reply.done:
                 raise AnswerNeeded(f"line {line} is held up by question {reply.questions[0].id}; answer it")
-            return _result(line, chain_id, reply.text, reply.failed)
+            return _result(line, chain_id, reply.text, reply.failed, shard_name(attempt.shard))
 
         def write(row: RowResult) -> None:
             target.write(json.encode(row) + b"\n")
@@ -213,5 +217,7 @@ def _parse(skill: Skill, data: bytes) -> Any:
     return given
 
 
-def _result(line: int, chain_id: str, text: str, failed: bool) -> RowResult:
-    return RowResult(line, chain_id, error=text) if failed else RowResult(line, chain_id, Raw(text))
+def _result(line: int, chain_id: str, text: str, failed: bool, fleet: str) -> RowResult:
+    if failed:
+        return RowResult(line, chain_id, error=text, fleet=fleet)
+    return RowResult(line, chain_id, Raw(text), fleet=fleet)

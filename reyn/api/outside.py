@@ -23,6 +23,7 @@ from reyn.effects.models import Models
 from reyn.effects.ops import Ops, apply_change, file_hash
 from reyn.errors import ReynError, UsageError
 from reyn.project.config import LOCAL_MODEL, Config
+from reyn.project.mirror import Mirror
 from reyn.project.skills import load_skill
 from reyn.project.sources import Sources
 from reyn.project.views import Views
@@ -88,6 +89,7 @@ class Folder(Outside):
         super().__init__(Settings(), model or self._models)
         self._root, self._config, self._log, self._notice = root, config, log, notice
         self._sources, self._views = Sources(root, lambda line: notice(f"warning: {line}")), Views(root, log)
+        self._mirror = Mirror(root, log)
         self._profile_models: set[str] | None = None
         self._next_scan = 0.0
         self._mcp_lock = asyncio.Lock()
@@ -155,11 +157,13 @@ class Folder(Outside):
 
     def opened(self, view: Registry) -> None:
         self._sources.restore(view)
+        self._sources.write_pending(self._mirror.overdue(self._sources, view))
+        self._mirror.caught_up()
         self._views.catch_up(view)
 
     def write_files(self, view: Registry) -> bool:
         try:
-            self._sources.write_pending(view)
+            self._sources.write_pending(view.kept.unwritten)
             for change in view.kept.restores:
                 apply_change(self._root, self._log, change)
         except OSError as error:
@@ -171,6 +175,7 @@ class Folder(Outside):
 
     def show(self, steps: list[Step[Any, Any]], view: Registry) -> None:
         self._views.append(steps, view)
+        self._mirror.advance(steps[-1].last)
 
     async def warm(self, view: Registry, agent: str) -> None:
         chosen = view.agents[agent].profile.model if agent in view.agents else None

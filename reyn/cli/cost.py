@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from reyn.cli.common import json_option, project_root, say, say_json, shared_options
+from reyn.cli.common import fleet_option, json_option, project_root, say, say_json, shared_options
 from reyn.core.data import clip
 from reyn.history import History
 from reyn.history.chains import SHORT_ID
@@ -24,8 +24,8 @@ def tokens(spend: Spend) -> str:
     return f"{'~' * bool(spend.estimated_calls)}{spend.tokens:,}"
 
 
-def show_cost(root: Path) -> None:
-    history = History(root)
+def show_cost(root: Path, fleet: str | None = None) -> None:
+    history = History(root, fleet)
     cost = history.cost()
     if not cost.total.calls:
         return say("No model has been called yet.")
@@ -58,11 +58,12 @@ def show_cost(root: Path) -> None:
 
 
 @click.command("cost")
+@fleet_option
 @json_option
 @shared_options
-def cost_command(as_json: bool) -> None:
+def cost_command(fleet: str | None, as_json: bool) -> None:
     """Show spend by agent, chain, model and day. Rewound calls still count."""
     if as_json:
-        say_json(History(project_root()).cost())
+        say_json(History(project_root(), fleet).cost())
     else:
-        show_cost(project_root())
+        show_cost(project_root(), fleet)

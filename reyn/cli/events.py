@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from reyn.cli.common import json_option, project_root, say, say_json, shared_options
+from reyn.cli.common import fleet_option, json_option, project_root, say, say_json, shared_options
 from reyn.core.data import clip
 from reyn.history import History
 from reyn.history.chains import SHORT_ID
@@ -17,14 +17,15 @@ from reyn.history.reader import brief
 @click.option("--agent", metavar="NAME", help="Only this agent's.")
 @click.option("--type", "kind", metavar="TYPE", help="Only this type, such as llm_called.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing new events until Ctrl-C.")
+@fleet_option
 @json_option
 @shared_options
 def events_command(
-    chain: str | None, agent: str | None, kind: str | None, follow: bool, as_json: bool
+    chain: str | None, agent: str | None, kind: str | None, follow: bool, fleet: str | None, as_json: bool
 ) -> None:
     """Print the events of the current branch. Long fields are cut, except with --json."""
     with suppress(*((KeyboardInterrupt,) if follow else ())):
-        for event in History(project_root()).events(chain, agent, kind, follow=follow):
+        for event in History(project_root(), fleet).events(chain, agent, kind, follow=follow):
             if as_json:
                 say_json(event)
             else:
@@ -38,11 +39,12 @@ def _line(event: dict[str, Any]) -> str:
 
 @click.command("state")
 @click.option("--at", type=int, metavar="SEQ", help="At the end of this event's step, on any branch.")
+@fleet_option
 @json_option
 @shared_options
-def state_command(at: int | None, as_json: bool) -> None:
+def state_command(at: int | None, fleet: str | None, as_json: bool) -> None:
     """Print the state, now or at an event."""
-    state = History(project_root()).state(at)
+    state = History(project_root(), fleet).state(at)
     if as_json:
         return say_json(state)
     say(f"at event {state['seq']}, digest {state['digest']}")

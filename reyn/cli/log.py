@@ -15,6 +15,7 @@ from reyn.history.reader import reading
 from reyn.project.config import load_config
 from reyn.project.endpoints import VARIABLE, expand
 from reyn.project.location import STATE, open_log, prepare, store_errors
+from reyn.project.mirror import Mirror
 
 
 @click.group("log")
@@ -98,6 +99,9 @@ def copy_command(to_url: str | None, fleet: str | None, to_dir: Path | None, as_
     ):
         copy_log(source, target)
         events = source.last
+        if to_dir is None or to_dir.resolve() == root:
+            mirror = Mirror(root, source)
+            mirror.record(mirror.position())
     where = f"{to_dir}/{STATE}" if to_dir else f"the PostgreSQL log {name!r}"
     if as_json:
         return say_json({"events": events, "target": where})

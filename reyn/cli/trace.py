@@ -7,7 +7,7 @@ from typing import TypeVar
 import click
 
 from actors import read_steps
-from reyn.cli.common import json_option, note, project_root, safe, say, say_json, shared_options
+from reyn.cli.common import fleet_option, json_option, note, project_root, safe, say, say_json, shared_options
 from reyn.cli.cost import money, tokens
 from reyn.core.data import clip
 from reyn.core.rules import RULES
@@ -79,13 +79,16 @@ def _title(span: Span) -> tuple[str, str]:
 @click.option("--all", "every", is_flag=True, help="Every chain of the current branch.")
 @click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Write one offline page.")
 @click.option("--otlp", metavar="URL", help="Send OpenTelemetry spans to this OTLP/HTTP endpoint.")
+@fleet_option
 @json_option
 @shared_options
-def trace_command(chain: str | None, every: bool, html: Path | None, otlp: str | None, as_json: bool) -> None:
+def trace_command(
+    chain: str | None, every: bool, html: Path | None, otlp: str | None, fleet: str | None, as_json: bool
+) -> None:
     """Draw who asked whom in CHAIN, by default the last. A unique prefix of its id will do."""
     if every and chain:
         raise UsageError("give a chain or --all, not both")
-    with reading(project_root()) as log:
+    with reading(project_root(), fleet) as log:
         turn, spans = locate(log, chain)
         chain_id, spans = (None, log.branch()) if every else (turn.chain_id, spans)
         roots = trace(read_steps(RULES, log, spans), chain_id)

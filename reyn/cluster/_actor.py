@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import msgpack
 
@@ -26,6 +27,12 @@ WATCH_SECONDS = 0.25
 REOPEN_SECONDS = 2.0
 
 
+class Status(NamedTuple):
+    digest: str | None  # of its bundle; None while it is being stopped
+    store_url: str
+    problem: ReynError | None  # why it is not open
+
+
 class FleetActor:
     """Ray gives up on an actor whose constructor raises, so opening is a task that can be tried again."""
 
@@ -38,10 +45,9 @@ class FleetActor:
         self._tried = asyncio.Event()
         self._life = asyncio.create_task(self._live())
 
-    async def status(self) -> tuple[str | None, ReynError | None]:
-        """Which bundle it runs, unless it is being stopped, and why it is not open if it is not."""
+    async def status(self) -> Status:
         await self._tried.wait()
-        return None if self._stopping else self._digest, self._problem
+        return Status(None if self._stopping else self._digest, self._bundle.store_url, self._problem)
 
     async def serve(self, requests: list[bytes]) -> AsyncIterator[list[tuple[int, bytes]]]:
         """Answers by position, as they are ready. It ends early if this process is no longer the fleet."""

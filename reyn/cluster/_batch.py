@@ -7,17 +7,19 @@ from pathlib import Path
 
 from eventstore import PostgresLog
 from reyn.api import batch
-from reyn.api.fleet import AsyncFleet
+from reyn.api.fleet import AsyncFleet, to_stderr
 from reyn.cluster import _link
-from reyn.cluster._bundle import require_store
+from reyn.cluster._bundle import require_store, unportable
 from reyn.cluster._client import open_async_fleet
+from reyn.cluster._rebuild import Past
 from reyn.core.definitions import DEFAULT_AGENT
+from reyn.core.paths import within
 from reyn.core.ports import Model
 from reyn.errors import UsageError
-from reyn.history.reader import reading, world_at
+from reyn.history.reader import present, reading
 from reyn.project.config import load_config
 from reyn.project.endpoints import expand
-from reyn.project.location import find_project, store_errors
+from reyn.project.location import STATE, find_project, store_errors
 from reyn.project.skills import load_skill
 
 MAX_SHARDS = 64
@@ -53,6 +55,7 @@ async def run_batch(
         concurrency=concurrency,
         retry_failed=retry_failed,
         on_row=on_row,
+        shard_name=lambda shard: f"{prefix}{shard}",
     )
 
 
@@ -72,7 +75,9 @@ async def _open_shards(
         try:
             async with asyncio.TaskGroup() as group:
                 opened = [group.create_task(open_shard(name)) for name in names]
+            await asyncio.to_thread(_require_logs, root, names)
             yield [task.result() for task in opened]
+            await asyncio.to_thread(_bring_files, root, names)
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         finally:
@@ -84,10 +89,32 @@ def _check(root: Path, skill: str, agent: str, shards: int | None) -> None:
         raise UsageError(f"a batch has 1 to {MAX_SHARDS} shards, not {shards}")
     if not load_skill(skill, root).listed:
         raise UsageError("only the project's skills are sent to a cluster; put it in skills/, and name it")
-    with reading(root) as log:
-        known = world_at(log).view.agents.get(agent)
-    if known and known.parent:
-        raise UsageError(f"{agent} was spawned, and shards would lack its restrictions; use another agent")
+    if agent in unportable(present(root)):
+        raise UsageError(
+            f"only this project's log restricts {agent}, and shards would not; use another agent"
+        )
+
+
+def _require_logs(root: Path, names: list[str]) -> None:
+    for name in names:
+        try:
+            with reading(root, name):
+                pass
+        except UsageError:
+            raise UsageError("store.url names one database here and another on the Ray nodes") from None
+
+
+def _bring_files(root: Path, names: list[str]) -> None:
+    """What the rows wrote outside their workspaces, as a batch in one process would leave it."""
+    brought: dict[str, str | None] = {}
+    for name in names:
+        with reading(root, name) as log:
+            past = Past(log, [])
+            for path, content in past.latest.items():
+                if within(path, STATE):
+                    continue
+                if brought.setdefault(path, content) != content or not past.put_back(root, path):
+                    to_stderr(f"warning: {path!r} is left as it is; fleet {name} wrote something else there")
 
 
 def _names(url: str, prefix: str, wanted: int) -> list[str]:

@@ -27,6 +27,8 @@ _PASSWORD = re.compile(r"://[^:@/]*:(?!\$\{)[^@/]+@|password\s*=\s*[^$\s]")
 
 class Bundle(Struct, frozen=True):
     model: str
+    model_given: bool  # a function stands in for it
+    store_url: str  # with its variables unexpanded
     files: dict[str, bytes]  # what only people write: settings, skills and capability profiles
     offered: list[AnyDefinition]  # what the fleet writes too, so that its log may know better
 
@@ -55,12 +57,36 @@ def require_store(config: Config) -> str:
     return config.store_url
 
 
-def pack(root: Path, config: Config, name: str, spawned: Set[str] = frozenset()) -> Bundle:
+def unportable(view: Registry) -> set[str]:
+    """The agents that files alone would not restrict as this log does.
+
+    Those were spawned, or are bound by a topology that is gone or that holds such an agent.
+    """
+    pending = [
+        name
+        for name, agent in view.agents.items()
+        if agent.parent
+        or any(
+            t not in view.topologies or view.topologies[t].profiles.get(name) != p for t, p in agent.bindings
+        )
+    ]
+    found, topologies = set(pending), dict(view.topologies)
+    while pending:
+        for name in topologies.keys() & view.agents[pending.pop()].topologies:
+            bound = topologies.pop(name).profiles.keys() - found
+            found |= bound
+            pending += bound
+    return found
+
+
+def pack(
+    root: Path, config: Config, name: str, behind: Set[str] = frozenset(), *, model_given: bool = False
+) -> Bundle:
     """The project at `root`, as the fleet called `name`. A bad file is reported here, not on a node.
 
-    `spawned` agents stay behind, with their notes and topologies, since only the log restricts them.
+    The agents in `behind` are left out, with their notes and topologies.
     """
-    require_store(config)
+    url = require_store(config)
     if not _NAME.fullmatch(name):
         raise UsageError(f"{name[:60]!r} cannot be a fleet's name: use 1 to 200 letters, digits and _.:@/-")
     found = Sources(root, lambda line: None).edits(Registry(), strict=True, skills=False).changed
@@ -68,8 +94,10 @@ def pack(root: Path, config: Config, name: str, spawned: Set[str] = frozenset())
     files |= {path_of(d.key): formats.render(d).encode() for d in found if not d.key.startswith(MIRRORED)}
     return Bundle(
         config.model,
+        model_given,
+        url,
         files,
-        [d for d in found if d.key.startswith(MIRRORED) and spawned.isdisjoint(_agents(d))],
+        [d for d in found if d.key.startswith(MIRRORED) and behind.isdisjoint(_agents(d))],
     )
 
 

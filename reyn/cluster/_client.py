@@ -11,12 +11,14 @@ from reyn.api.blocking import Fleet
 from reyn.api.fleet import AsyncFleet
 from reyn.api.remote import RemoteHost
 from reyn.cluster import _link
-from reyn.cluster._bundle import pack, require_store
+from reyn.cluster._bundle import pack, require_store, unportable
+from reyn.core.definitions import DEFAULT_AGENT
 from reyn.core.ports import Model
-from reyn.history.reader import reading, world_at
+from reyn.errors import UsageError
+from reyn.history.reader import present
 from reyn.project.config import Config, load_config
 from reyn.project.endpoints import expand
-from reyn.project.location import STATE, find_project
+from reyn.project.location import find_project
 
 
 @asynccontextmanager
@@ -37,24 +39,29 @@ async def open_async_fleet(
     config = load_config(root, model if isinstance(model, str) else None)
     own = name is None
     name = expand(config.store_fleet) if name is None else name
-    bundle = await asyncio.to_thread(lambda: pack(root, config, name, _spawned(root, config)))
+    given = None if isinstance(model, str) else model
+    bundle = await asyncio.to_thread(
+        lambda: pack(root, config, name, _left_behind(root, config, name), model_given=given is not None)
+    )
     await asyncio.to_thread(_link.join, address)
     with ExitStack() as stack:
         if not own:  # history is read from the log that the reyn.yaml in `fleet.root` names
             root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="reyn-client-"))).resolve()
             bundle.unpack(root)
         link = stack.enter_context(closing(_link.Link(name)))
-        await link.deploy(bundle, None if isinstance(model, str) else model, ray_options or {})
+        await link.deploy(bundle, given, ray_options or {})
         yield AsyncFleet(root, RemoteHost(link))
 
 
-def _spawned(root: Path, config: Config) -> set[str]:
-    """Only a folder that has been a fleet's home, and so has views, can hold what agents made."""
+def _left_behind(root: Path, config: Config, name: str) -> set[str]:
     require_store(config)
-    if not (root / STATE / "events.jsonl").exists():
-        return set()
-    with reading(root) as log:
-        return {name for name, agent in world_at(log).view.agents.items() if agent.parent}
+    agents = set() if name == expand(config.store_fleet) else unportable(present(root))
+    if DEFAULT_AGENT in agents:  # every fleet has it
+        raise UsageError(
+            f"a new fleet would not restrict {DEFAULT_AGENT} as this project's log does; "
+            f"name the capability profile in its profile.yaml, then `reyn agent unbind {DEFAULT_AGENT}`"
+        )
+    return agents
 
 
 def open_fleet(

@@ -92,6 +92,7 @@ class Link:
     def __init__(self, name: str) -> None:
         self._name = name
         self._actor: Any = None
+        self._store_url = ""
         self._created: Any = None  # an actor that is not detached lasts only as long as this handle
         self._recovery: asyncio.Task[None] | None = None
         self._parcel: _Parcel | None = None  # not yet sent
@@ -116,11 +117,16 @@ class Link:
         if found is None:
             actor = self._created = await asyncio.to_thread(create.remote, msgpack.encode(bundle), model)
         try:
-            digest, problem = await actor.status.remote()
+            digest, url, problem = await actor.status.remote()
         except _ray().exceptions.RayActorError as error:
             if found is None and isinstance(error, _ray().exceptions.ActorDiedError):
                 raise
             return False
+        if digest and url != bundle.store_url:
+            raise UsageError(
+                f"a fleet called {self._name} runs with another store.url; give this one a name of its own, "
+                "or stop that one first"
+            )
         if digest != bundle.digest:
             await _end(actor)
             return False
@@ -128,8 +134,10 @@ class Link:
             # One that ran before keeps trying to reach its database.
             if found is None or not isinstance(problem, StoreError):
                 await _end(actor)
+            if type(problem) is UsageError:
+                raise UsageError(f"on the Ray node, {problem}")
             raise problem
-        self._actor = actor
+        self._actor, self._store_url = actor, url
         return True
 
     async def __call__(self, request: bytes) -> bytes:
@@ -181,7 +189,9 @@ class Link:
                 while time.monotonic() < seen + REPLACEMENT_SECONDS:
                     if (actor := await _find(self._name)) is not None:
                         with suppress(_ray().exceptions.RayActorError):
-                            _, problem = await actor.status.remote()
+                            _, url, problem = await actor.status.remote()
+                            if url != self._store_url:  # another fleet has taken the name
+                                break
                             if problem is None:
                                 self._actor = actor
                                 return

@@ -13,26 +13,27 @@ from reyn.core.rules import RULES
 from reyn.core.view import AnyDefinition
 from reyn.effects.ops import apply_change, file_hash
 from reyn.project import formats
+from reyn.project.mirror import Mirror
 from reyn.project.sources import Sources, path_of
 
 
 def rebuild(root: Path, log: Log, bundle: Bundle) -> None:
     """`root` holds the unpacked bundle. Afterwards a host finds no edits there but the bundle's own."""
-    past = _Past(log, bundle.offered)
+    past = Past(log, bundle.offered)
     # First, because only a folder without .reyn/agents is taken for a new home.
     Sources(root, lambda line: None).restore(load(RULES, log).view)
     for definition in past.news.values():
         put(root / path_of(definition.key), formats.render(definition).encode())
-    for path, latest in past.latest.items():
-        shipped = file_hash(root, path)
-        if shipped is None or shipped in past.versions[path]:  # any other is a person's edit
-            apply_change(root, log, FileChange(path, shipped, latest))
+    for path in past.latest:
+        past.put_back(root, path)
+    Mirror(root, log).caught_up()
 
 
-class _Past:
+class Past:
     """Reads all branches in the order written: the disk went through each, and a rewind lists its writes."""
 
     def __init__(self, log: Log, offered: list[AnyDefinition]) -> None:
+        self._log = log
         self.latest: dict[str, str | None] = {}
         self.versions: defaultdict[str, set[str | None]] = defaultdict(set)
         planned: dict[int, FileChange] = {}
@@ -57,6 +58,12 @@ class _Past:
                         del wanted[key]  # a copy of what the fleet once wrote itself
         # What has been taken in once must not undo, at every restart, what the fleet has done since.
         self.news = {key: value for key, value in wanted.items() if last_edits.get(key) != value}
+
+    def put_back(self, root: Path, path: str) -> bool:
+        """False if the file there is one that this log never knew, which is then left alone."""
+        found = file_hash(root, path)
+        ours = found is None or found in self.versions[path]
+        return ours and apply_change(root, self._log, FileChange(path, found, self.latest[path]))
 
     def _made(self, *changes: FileChange) -> None:
         for change in changes:

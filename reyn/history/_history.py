@@ -11,6 +11,7 @@ from reyn.core.data import clip
 from reyn.core.definitions import Note
 from reyn.core.rules import RULES
 from reyn.core.skill import OP_KINDS, Skill
+from reyn.core.view import Registry
 from reyn.errors import UsageError
 from reyn.history import chains, portable, reader
 from reyn.history.bounded import replay_bounded
@@ -32,11 +33,12 @@ class History:
     Each call reads the log afresh. A chain may be named by any unique prefix of its id, on any branch.
     """
 
-    def __init__(self, root: str | Path) -> None:
-        self.root = Path(root)
+    def __init__(self, root: str | Path, fleet: str | None = None) -> None:
+        """`fleet` names another log in the project's database."""
+        self.root, self.fleet = Path(root), fleet
 
     def state(self, at: int | None = None) -> dict[str, Any]:
-        with reading(self.root) as log:
+        with reading(self.root, self.fleet) as log:
             return reader.state(reader.world_at(log, at))
 
     def events(
@@ -50,7 +52,7 @@ class History:
         """Those of the current branch. With `follow` it never ends, and yields new ones as they come."""
         type = type and _known_type(type)
         agent = agent and agent.strip().lower()
-        with reading(self.root) as log:
+        with reading(self.root, self.fleet) as log:
             chain_id, spans = None, log.branch()
             if chain is not None:
                 turn, spans = chains.locate(log, chain)
@@ -70,20 +72,20 @@ class History:
 
     def agents(self) -> dict[str, dict[str, Any]]:
         """Like the next three, this includes edits to files that the log has yet to take in."""
-        return reader.agents(reader.present(self.root))
+        return reader.agents(self._present())
 
     def topologies(self) -> dict[str, dict[str, Any]]:
-        return reader.topologies(reader.present(self.root))
+        return reader.topologies(self._present())
 
     def skills(self) -> list[Skill]:
-        return [skill for skill in reader.present(self.root, skills=True).skills.values() if skill.listed]
+        return [skill for skill in self._present(skills=True).skills.values() if skill.listed]
 
     def notes(self) -> list[Note]:
-        return [note for layer in reader.present(self.root).notes.values() for note in layer.values()]
+        return [note for layer in self._present().notes.values() for note in layer.values()]
 
     def turns(self, at: int | None = None) -> list[chains.Turn]:
         """The chains of the current branch, or of the one that leads to event `at`, oldest first."""
-        with reading(self.root) as log:
+        with reading(self.root, self.fleet) as log:
             if at is not None:
                 reader.check_seq(log, at)
             return chains.turns(read_steps(RULES, log, log.branch(at)))
@@ -110,7 +112,7 @@ class History:
                     raise chains.unknown_chain(inside, chain)
                 chain_id = named.chain_id
             return replay_bounded(str(file), run.steps, chain_id, until, today)
-        with reading(self.root) as log:
+        with reading(self.root, self.fleet) as log:
             if not log.last:
                 raise UsageError("there is no log here to replay; name an exported file, or use --project")
             chain_id, spans = None, log.branch()
@@ -125,33 +127,39 @@ class History:
     def export(self, path: str | Path, chain: str | None = None) -> portable.Export:
         """Write the branch up to the end of a chain, by default the last."""
         secrets = load_config(self.root).secret_variables
-        with reading(self.root) as log:
+        with reading(self.root, self.fleet) as log:
             turn, spans = chains.locate(log, chain)
             return portable.write(Path(path), turn.chain_id, read_steps(RULES, log, spans), secrets)
 
     def trace(self, chain: str | None = None) -> Span:
         """The root of a chain's tree, by default the last chain's."""
-        with reading(self.root) as log:
+        with reading(self.root, self.fleet) as log:
             turn, spans = chains.locate(log, chain)
             return trace(read_steps(RULES, log, spans), turn.chain_id)[0]
 
     def branches(self) -> list[Branch]:
-        with reading(self.root) as log:
+        with reading(self.root, self.fleet) as log:
             return branches(log)
 
     def diff(self, a: int, b: int) -> Diff:
-        with reading(self.root) as log:
+        with reading(self.root, self.fleet) as log:
             return diff(log, a, b)
 
     def cost(self) -> Cost:
         """Over all branches, since a rewind refunds nothing."""
-        with reading(self.root) as log:
+        with reading(self.root, self.fleet) as log:
             return cost(log)
 
     def verify(self) -> Verified:
         """Raises StoreError at the first damage."""
-        with reading(self.root) as log:
+        with reading(self.root, self.fleet) as log:
             return verify(log)
+
+    def _present(self, *, skills: bool = False) -> Registry:
+        if self.fleet is None:
+            return reader.present(self.root, skills=skills)
+        with reading(self.root, self.fleet) as log:  # the folder's files are not that fleet's
+            return reader.world_at(log).view
 
 
 def _known_type(given: str) -> str:

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from actors import Step, World, load, read_steps
 from eventstore import Log
 from reyn.core.data import clip, dumps
@@ -14,6 +16,7 @@ from reyn.errors import UsageError
 from reyn.project.config import CONFIG_FILE, Config, load_config
 from reyn.project.flat import Flattener
 from reyn.project.location import open_log, store_errors
+from reyn.project.mirror import Mirror
 from reyn.project.sources import Sources
 
 # Shown in columns of their own, or only of use to a program.
@@ -21,13 +24,25 @@ _NOT_BRIEF = ("seq", "ts", "type", "agent", "agent_id", "chain_id", "texts", "sy
 
 
 @contextmanager
-def reading(root: Path) -> Iterator[Log]:
+def reading(root: Path, fleet: str | None = None) -> Iterator[Log]:
+    """The project's log, or that of another `fleet` in its database."""
+    config = _store_config(root)
+    if fleet is not None:
+        if not config.store_url:
+            raise UsageError(f"only a database holds several fleets, and {CONFIG_FILE} has no store.url")
+        config = replace(config, store_fleet=fleet)
+    with store_errors(), open_log(root, config, write=False) as log:
+        if fleet is not None and not log.last:
+            raise UsageError(f"the database has no fleet {clip(fleet, 200)!r}")
+        yield log
+
+
+def _store_config(root: Path) -> Config:
     """Checking reyn.yaml is slow, so that is done only if it may say where the log is."""
     file = root / CONFIG_FILE
     lines = file.read_bytes().replace(b"\0", b"").splitlines() if file.is_file() else []
     elsewhere = any(b"store" in line.lower().partition(b"#")[0] for line in lines)
-    with store_errors(), open_log(root, load_config(root) if elsewhere else Config(), write=False) as log:
-        yield log
+    return load_config(root) if elsewhere else Config()
 
 
 def check_seq(log: Log, seq: int) -> None:
@@ -47,9 +62,10 @@ def present(root: Path, *, skills: bool = False, remember: bool = False) -> Regi
 
     With `remember`, what had to be parsed is cached for the next reader.
     """
+    sources = Sources(root, lambda line: None)
     with reading(root) as log:
         world = world_at(log)
-    sources = Sources(root, lambda line: None)
+        world.view.kept.unwritten |= Mirror(root, log).overdue(sources, world.view)
     edits = sources.edits(world.view, strict=True, skills=skills)
     if remember:
         sources.save()

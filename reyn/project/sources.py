@@ -16,7 +16,7 @@ from reyn.core.definitions import DEFAULT_AGENT, Capabilities, CapabilityProfile
 from reyn.core.inputs import Import
 from reyn.core.organisation import MIRRORED, definitions, lookup
 from reyn.core.rules import RULES
-from reyn.core.view import AnyDefinition, Registry
+from reyn.core.view import AnyDefinition, Registry, Write
 from reyn.errors import FileError, ReynError
 from reyn.project import formats
 from reyn.project.location import STATE
@@ -252,9 +252,9 @@ class Sources:
         os.rename(stage / agents, self.root / agents)
         shutil.rmtree(stage)
 
-    def write_pending(self, view: Registry) -> None:
+    def write_pending(self, writes: dict[str, Write]) -> None:
         """Make the files say what the log does, durably, except where a person has edited one."""
-        for key, write in view.kept.unwritten.items():
+        for key, write in writes.items():
             try:
                 current = self._read(key, write.wanted, *write.known)
             except ReynError:

@@ -16,6 +16,7 @@ from eventstore import PostgresLog
 from reyn import StoreError, UsageError, cluster
 from reyn.history import History
 from reyn.project.skills.lookup import BUNDLED
+from reyn.testing import ScriptedModel
 from tests.support.model_server import Answer, Block, Call, ModelServer
 from tests.support.ray_cluster import until
 from tests.support.team import assert_sound, events, project, reyn, write
@@ -165,7 +166,7 @@ def test_a_fleet_restarted_while_the_database_is_down_waits_for_it(database, tmp
 
 def test_secrets_come_from_the_node_and_are_not_sent(database, tmp_path, store, name, monkeypatch):
     monkeypatch.setenv("ONLY_HERE", database.url)
-    with pytest.raises(UsageError, match="ONLY_HERE"):
+    with pytest.raises(UsageError, match=r"on the Ray node.*ONLY_HERE"):
         cluster.open_fleet(project(tmp_path, store=store | {"url": "${ONLY_HERE}"}))
     until(lambda: not cluster.stop_fleet(name))
 
@@ -195,3 +196,45 @@ def test_a_wait_can_be_abandoned_without_disturbing_the_others(tmp_path, store, 
     held = Block()
     with ModelServer(lambda body: held) as server:
         assert asyncio.run(main(served(tmp_path, server, store, "lead"))) == "late"
+
+
+def test_a_fleet_goes_to_ray_and_comes_home_with_what_it_did_there(tmp_path, store, name):
+    with ModelServer(lambda body: "hello") as server:
+        root = served(tmp_path, server, store, "lead", "old")
+        with cluster.open_fleet(root) as fleet:
+            fleet.create_agent("fresh")
+            fleet.remove_agent("old")
+            assert fleet.history.agents().keys() - {"default"} == {"lead", "fresh"}
+        cluster.stop_fleet(name)
+        assert reyn(root, "chat", "fresh", "-m", "hi").stdout == "hello\n"
+    assert [event["key"] for event in events(root, "definition_removed")] == ["agent/old"]
+    assert "old" not in History(root).state()["agents"]
+
+
+def test_a_name_is_not_shared_with_a_fleet_in_another_database(tmp_path, store, name):
+    with ModelServer(lambda body: "hello") as server:
+        root = served(tmp_path / "one", server, store, "lead")
+        other = served(
+            tmp_path / "two", server, store | {"url": store["url"] + "?application_name=2"}, "lead"
+        )
+        with cluster.open_fleet(root) as fleet:
+            with pytest.raises(UsageError, match=r"runs with another store\.url"):
+                cluster.open_fleet(other)
+            assert fleet.ask("lead", "hi").text == "hello"
+            cluster.stop_fleet(name)
+            cluster.open_fleet(other).close()
+            with pytest.raises(StoreError, match="has been stopped"):
+                fleet.ask("lead", "private")
+    assert len(server.requests) == 1
+
+
+def test_giving_or_dropping_a_model_function_restarts_the_fleet(tmp_path, store, name):
+    with ModelServer(lambda body: "served") as server:
+        root = served(tmp_path, server, store, "lead")
+        for model, reply in (
+            (None, "served"),
+            (ScriptedModel({"lead": ["given"]}), "given"),
+            (None, "served"),
+        ):
+            with cluster.open_fleet(root, model=model) as fleet:
+                assert fleet.ask("lead", "hi").text == reply

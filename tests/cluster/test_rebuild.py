@@ -7,10 +7,11 @@ from itertools import count
 
 import pytest
 
-from reyn import AsyncFleet, StoreError, UsageError
+from reyn import AsyncFleet, Fleet, StoreError, UsageError
 from reyn.api.connect import host_of
-from reyn.cluster._bundle import pack
+from reyn.cluster._bundle import pack, unportable
 from reyn.cluster._rebuild import rebuild
+from reyn.history.reader import present
 from reyn.project.config import load_config
 from reyn.project.location import prepare
 from reyn.project.skills.lookup import BUNDLED
@@ -128,6 +129,17 @@ def test_a_bundle_leaves_spawned_agents_behind(source):
     write(source, ".reyn/agents/kid/memory/note.md", "Private.")
     write(source, ".reyn/topologies/pair.yaml", {"kind": "network", "members": ["lead", "kid"]})
     assert [d.key for d in pack(source, load_config(source), "new", {"kid"}).offered] == ["agent/lead"]
+
+
+def test_so_it_does_those_bound_by_a_topology_that_holds_one(tmp_path):
+    root = project(tmp_path, "lead", "bound", "free")
+    model = ScriptedModel({"lead": [tool("spawn_agent", name="kid", role="Helps."), "done"]})
+    with Fleet.open(root, model=model) as fleet:
+        fleet.ask("lead", "go")
+    for name, other in (("bound", "kid"), ("free", "lead")):
+        wired = {"kind": "network", "members": [name, other], "profiles": {name: "read_only"}}
+        write(root, f".reyn/topologies/{name}.yaml", wired)
+    assert unportable(present(root)) == {"kid", "bound"}
 
 
 def test_a_bundle_keeps_settings_as_typed_and_leaves_other_files_behind(source, tmp_path):

@@ -1,0 +1,78 @@
+"""A batch on Ray is held to, and leaves behind, what one in a single process would."""
+
+import asyncio
+import json
+
+import pytest
+
+from reyn import Fleet, UsageError, cluster
+from reyn.testing import ScriptedModel, phase_output
+from tests.support.batches import read_rows, row_text, write_rows
+from tests.support.model_server import ModelServer
+from tests.support.team import project, reyn, write
+
+pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("ray_cluster")]
+
+SAVER = {
+    "skill.md": "---\nname: saver\ndescription: Saves.\nentry: go\nfinal_output: saved\ngraph: {go: [end]}\n"
+    "permissions: {file.write: [{path: out, scope: recursive}]}\n---\n",
+    "phases/go.md": "---\ninput: user_message\nallowed_ops: [file]\n---\nSave it.\n",
+    "artifacts/saved.yaml": "type: object\nproperties: {}\n",
+}
+
+
+def save(body):
+    if len(body["messages"]) > 2:
+        return phase_output("finish", "saved", {})
+    row = row_text(body["messages"])
+    return phase_output("act", ops=[{"kind": "file", "op": "write", "path": f"out/{row}", "content": row}])
+
+
+@pytest.fixture
+def root(tmp_path, store):
+    with ModelServer(save) as server:
+        models = {"m": {"model": "openai/m", "api_base": server.url}}
+        project(
+            tmp_path, "w", "x", model="m", models=models, store=store, permissions={"file.write": "allow"}
+        )
+        for path, text in SAVER.items():
+            write(tmp_path, f"skills/saver/{path}", text)
+        write_rows(tmp_path / "in.jsonl", ["a", "b", "mine"])
+        yield tmp_path
+
+
+def run(root, **options):
+    asyncio.run(cluster.run_batch(root, "saver", root / "in.jsonl", root / "out.jsonl", shards=2, **options))
+
+
+def test_files_come_back_and_each_row_can_be_traced(root, capsys):
+    write(root, "out/mine", "the person's")
+    run(root)
+    assert {f.name: f.read_text() for f in root.glob("out/*")} == {"a": "a", "b": "b", "mine": "the person's"}
+    assert "'out/mine' is left as it is" in capsys.readouterr().err
+    _, row, _ = read_rows(root / "out.jsonl")
+    assert "out/b" in reyn(root, "trace", row["chain_id"], "--fleet", row["fleet"]).stdout
+    assert json.loads(reyn(root, "cost", "--json", "--fleet", row["fleet"]).stdout)["total"]["calls"] == 2
+    assert reyn(root, "replay", "--fleet", row["fleet"]).returncode == 0
+    assert "has no fleet 'typo'" in reyn(root, "events", "--fleet", "typo").stderr
+
+
+@pytest.mark.parametrize("agent", ["w", "default"])
+def test_a_binding_that_outlived_its_topology_is_not_shed_on_a_shard(root, agent):
+    desk = {"kind": "network", "members": [agent, "x"], "profiles": {agent: "read_only"}}
+    write(root, ".reyn/topologies/desk.yaml", desk)
+    with Fleet.open(root, model=ScriptedModel({})) as fleet:
+        fleet.remove_topology("desk")
+    with pytest.raises(UsageError, match="restrict"):
+        run(root, agent=agent)
+    assert not (root / "out").exists()
+
+
+def test_a_caller_with_another_database_than_the_nodes_is_refused(root, database, monkeypatch):
+    import psycopg
+
+    with psycopg.connect(database.url, autocommit=True) as connection:
+        connection.execute("CREATE DATABASE elsewhere")
+    monkeypatch.setenv("REYN_DATABASE_URL", database.url + "?dbname=elsewhere")
+    with pytest.raises(UsageError, match="another on the Ray nodes"):
+        run(root)

@@ -1,0 +1,104 @@
+"""One log in PostgreSQL, written now from one folder and now from another."""
+
+import shutil
+
+import pytest
+
+from reyn import Fleet
+from reyn.history import History
+from reyn.testing import ScriptedModel, tool
+from tests.support.team import assert_sound, events, project, reyn, write
+
+pytestmark = pytest.mark.cluster
+
+LEAD = ".reyn/agents/lead/profile.yaml"
+
+
+def opened(root, *turns):
+    return Fleet.open(root, model=ScriptedModel({"lead": list(turns)}))
+
+
+def definitions(root):
+    past = History(root)
+    return past.agents(), past.topologies(), past.notes()
+
+
+@pytest.fixture
+def here(tmp_path, store):
+    root = project(tmp_path / "here", "lead", "old", store=store)
+    opened(root).close()
+    return root
+
+
+@pytest.fixture
+def there(tmp_path, store, here):
+    return project(tmp_path / "there", store=store)
+
+
+def reorganise(root):
+    with opened(root, tool("spawn_agent", name="kid", role="Helps."), "done") as fleet:
+        fleet.ask("lead", "go")
+        fleet.create_agent("fresh")
+        fleet.remove_agent("old")
+        fleet.create_topology("pair", "network", ["lead", "fresh"])
+        fleet.remember("taste", "tea", agent="fresh")
+    assert definitions(root)[0].keys() - {"default"} == {"lead", "kid", "fresh"}
+    return definitions(root)
+
+
+def assert_catches_up(root, wanted):
+    before = events(root)
+    assert definitions(root) == wanted
+    opened(root).close()
+    assert events(root) == before
+    assert (root / ".reyn/agents/fresh/memory/taste.md").exists()
+    assert not (root / ".reyn/agents/old/profile.yaml").exists()
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_folder_left_behind_catches_up_and_undoes_nothing(here, there, recorded):
+    wanted = reorganise(there)
+    if not recorded:
+        (here / ".reyn/mirrored").unlink()
+    assert_catches_up(here, wanted)
+    assert_sound(here)
+
+
+def test_so_does_one_that_the_log_is_copied_back_to(here, there):
+    wanted = reorganise(there)
+    (here / ".reyn/mirrored").unlink()
+    assert reyn(here, "log", "copy", "--to-dir", here).returncode == 0
+    project(here)  # without `store`
+    assert_catches_up(here, wanted)
+    assert not (here / ".reyn/mirrored").exists()
+
+
+def test_a_persons_edits_still_count(here, there):
+    write(here, LEAD, {"role": "Edited."})
+    with opened(there) as fleet:
+        fleet.create_agent("fresh")
+    shutil.rmtree(here / ".reyn/agents/old")
+    opened(here).close()
+    agents = History(here).state()["agents"]
+    assert agents.keys() - {"default"} == {"lead", "fresh"} and agents["lead"]["role"] == "Edited."
+
+
+def test_going_back_to_an_earlier_version_is_an_edit(here):
+    for role in ("First.", "Second.", "First."):
+        with opened(here, "hello") as fleet:
+            write(here, LEAD, {"role": role})
+            fleet.ask("lead", "hi")
+        assert History(here).agents()["lead"]["role"] == role
+    write(here, LEAD, {"role": "Second."})
+    opened(here).close()
+    assert History(here).state()["agents"]["lead"]["role"] == "Second."
+
+
+def test_a_spawned_agent_that_was_undone_elsewhere_does_not_come_back(here, there):
+    start = events(here)[-1]["seq"]
+    reorganise(here)
+    (here / ".reyn/mirrored").unlink()
+    with opened(there) as fleet:
+        fleet.rewind(start)
+    opened(here).close()
+    assert History(here).state()["agents"].keys() - {"default"} == {"lead", "old"}
