@@ -87,13 +87,13 @@ def compare(url: str, chart_file: Path | None) -> dict[str, Any]:
     }
     if chart_file:
         chart_file.write_text(chart(dict(races.values())), encoding="utf-8")
-    late = measure("reyn", "late_turns", turns=10_000)
+    late = [measure("reyn", "late_turns", turns=10_000) for _ in range(ROUNDS)]
     small, large = (measure("reyn", "opening", events=events) for events in (10_000, 1_000_000))
     stored = {turns: measure("reyn", "storage", turns=turns)["bytes"] for turns in (200, 400, 1000)}
     return {
         **{f"{key}_speedup": min(t["LangGraph"], t["DBOS"]) / t["reyn"] for key, (_, t) in races.items()},
         "bytes_per_turn": stored[1000] / 1000,
-        "late_turn_ratio": late["seconds"] / late["early_seconds"],
+        "late_turn_ratio": statistics.median(run["seconds"] / run["early_seconds"] for run in late),
         "fold_events_per_second": large["events"] / large["fold_seconds"],
         "open_ratio": large["seconds"] / small["seconds"],
         "idle_agent_bytes": measure("reyn", "crowd", agents=10_000)["bytes"] / 10_000,
@@ -118,10 +118,14 @@ def scale(url: str) -> dict[str, Any]:
         "opening": ("opening", "events", 1_000_000, {}),
         "crowd": ("crowd", "agents", 10_000, {}),
     }
-    growth = {}
+    growth: dict[str, dict[str, Any]] = {}
+    floor = measure("reyn", "baseline")["peak_bytes"]
     for key, (workload, name, size, others) in workloads.items():
         usual, tenfold = (measure("reyn", workload, **{name: size * times}, **others) for times in (1, 10))
         growth[key] = {figure: round(tenfold[figure] / usual[figure], 2) for figure in usual}
+        growth[key]["megabytes_over_baseline"] = [
+            round((f["peak_bytes"] - floor) / 1e6) for f in (usual, tenfold)
+        ]
     return growth
 
 

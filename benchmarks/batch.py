@@ -73,7 +73,9 @@ def one_fleet(root: Path, url: str) -> dict[str, float]:
 
     def totals() -> list[float]:
         frames = query("SELECT count(*) FROM eventstore_frames")
-        return [used(pid)[0], frames, query("SELECT pg_total_relation_size('eventstore_frames')")]
+        tables = ("frames", "blobs", "snapshots")
+        size = sum(query(f"SELECT pg_total_relation_size('eventstore_{table}')") for table in tables)
+        return [used(pid)[0], frames, size]
 
     with ExitStack() as stack:
         starts = []

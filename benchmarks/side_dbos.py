@@ -29,6 +29,9 @@ def calls(prompt: str, count: int) -> list[str]:
 def launch(folder: Path) -> None:
     with closing(sqlite3.connect(folder / "dbos.db")) as connection:
         connection.execute("PRAGMA journal_mode=WAL")
+        check(
+            "SQLite's default synchronous setting", connection.execute("PRAGMA synchronous").fetchone(), (2,)
+        )
     DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{folder}/dbos.db", "log_level": "ERROR"})
     DBOS.launch()
 

@@ -82,13 +82,23 @@ def chain(folder: Path, hops: int, repeats: int, url: str = "") -> Figures:
     return {"seconds": seconds}
 
 
+def baseline(folder: Path) -> Figures:
+    """The memory of a process that has opened a fleet and taken one turn."""
+    set_up(folder, "", [])
+    with Fleet.open(folder, model=Model({})) as fleet:
+        ask(fleet, "default")
+    return {}
+
+
 def fanout(folder: Path, width: int, repeats: int) -> Figures:
     workers = [f"w{n}" for n in range(width)]
     set_up(folder, "team", [["lead", *workers]])
     model = Model({"lead": workers})
     with Fleet.open(folder, model=model) as fleet:
         seconds = median_seconds(lambda: ask(fleet, "lead"), repeats)
+        answers = sum(1 for _ in fleet.history.events(agent="lead", type="agent_message_received"))
     model.check((width + 2) * (repeats + 1))
+    check("answers that reached the lead", answers, width * (repeats + 1))
     return {"seconds": seconds}
 
 
@@ -212,9 +222,5 @@ def start_up(folder: Path, url: str) -> Figures:
 
 
 if __name__ == "__main__":
-    serve(
-        {
-            f.__name__: f
-            for f in (chain, fanout, concurrent, storage, late_turns, opening, crowd, memory, start_up)
-        }
-    )
+    workloads = baseline, chain, fanout, concurrent, storage, late_turns, opening, crowd, memory, start_up
+    serve({workload.__name__: workload for workload in workloads})

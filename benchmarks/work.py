@@ -52,4 +52,5 @@ def serve(workloads: Mapping[str, Callable[..., Figures]]) -> None:
     """Runs the workload that the command line names, in the folder and with the arguments that it gives."""
     name, folder, arguments = sys.argv[1:]
     figures: dict[str, Any] = workloads[name](Path(folder), **json.loads(arguments))
-    print(json.dumps(figures | {"peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}))
+    # A workload that is measured in a child process brings that one's peak.
+    print(json.dumps({"peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024} | figures))
