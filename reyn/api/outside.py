@@ -156,9 +156,7 @@ class Folder(Outside):
         return file_hash(self._root, path)
 
     def opened(self, view: Registry) -> None:
-        self._sources.restore(view)
-        self._sources.write_pending(self._mirror.overdue(self._sources, view))
-        self._mirror.caught_up()
+        self._mirror.catch_up(self._sources, view)
         self._views.catch_up(view)
 
     def write_files(self, view: Registry) -> bool:

@@ -97,11 +97,12 @@ def copy_command(to_url: str | None, fleet: str | None, to_dir: Path | None, as_
         open_log(root, config, write=True) as source,
         _target(to_url, name, to_dir) as target,
     ):
+        # The folder that will use the copy has the files of the log that it used until now.
+        mirror = Mirror(to_dir or root, source)
+        if mirror.recorded() is None and (to_dir or not config.store_url):
+            mirror.record(target.last if to_dir else source.last)
         copy_log(source, target)
         events = source.last
-        if to_dir is None or to_dir.resolve() == root:
-            mirror = Mirror(root, source)
-            mirror.record(mirror.position())
     where = f"{to_dir}/{STATE}" if to_dir else f"the PostgreSQL log {name!r}"
     if as_json:
         return say_json({"events": events, "target": where})

@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NamedTuple
@@ -17,11 +18,13 @@ from reyn.api.host import Host, for_people
 from reyn.api.remote import serve_call
 from reyn.cluster._bundle import Bundle, require_store
 from reyn.cluster._rebuild import rebuild
+from reyn.core.inputs import Import
 from reyn.core.ports import Model
 from reyn.errors import ReynError, StoreError
 from reyn.project.config import load_config
 from reyn.project.endpoints import expand
 from reyn.project.location import prepare
+from reyn.project.sources import write_definition
 
 WATCH_SECONDS = 0.25
 REOPEN_SECONDS = 2.0
@@ -31,6 +34,13 @@ class Status(NamedTuple):
     digest: str | None  # of its bundle; None while it is being stopped
     store_url: str
     problem: ReynError | None  # why it is not open
+
+
+def _restarted() -> bool:
+    import ray
+
+    with warnings.catch_warnings(action="ignore"):  # Ray's own code for this uses an API that it deprecates
+        return bool(ray.get_runtime_context().was_current_actor_reconstructed)
 
 
 class FleetActor:
@@ -48,6 +58,20 @@ class FleetActor:
     async def status(self) -> Status:
         await self._tried.wait()
         return Status(None if self._stopping else self._digest, self._bundle.store_url, self._problem)
+
+    async def take(self, edits: bytes) -> bool:
+        """Make a person's edits in the folder here, then carry on. False if this is no longer the fleet."""
+        if (host := self._host) is None or self._root is None:
+            return False
+        found = msgpack.decode(edits, type=Import)
+        try:
+            for key, definition in (dict.fromkeys(found.removed) | {d.key: d for d in found.changed}).items():
+                write_definition(self._root, key, definition)
+            await host.change(host.outside.edits(host.view, after_op=True))
+            await host.resume()
+        except StoreError:
+            return False
+        return True
 
     async def serve(self, requests: list[bytes]) -> AsyncIterator[list[tuple[int, bytes]]]:
         """Answers by position, as they are ready. It ends early if this process is no longer the fleet."""
@@ -76,7 +100,8 @@ class FleetActor:
         while self._host is None:
             try:
                 self._host = await self._open()
-                await self._host.resume()
+                if _restarted():  # else the caller that started it has edits to hand over first
+                    await self._host.resume()
                 self._problem = None
             except Exception as error:
                 await self._leave(for_people(error))

@@ -7,19 +7,19 @@ from pathlib import Path
 
 from eventstore import PostgresLog
 from reyn.api import batch
-from reyn.api.fleet import AsyncFleet, to_stderr
+from reyn.api.fleet import AsyncFleet
 from reyn.cluster import _link
-from reyn.cluster._bundle import require_store, unportable
+from reyn.cluster._bundle import require_store
 from reyn.cluster._client import open_async_fleet
-from reyn.cluster._rebuild import Past
+from reyn.cluster._files import Harvest
+from reyn.cluster._source import unportable
 from reyn.core.definitions import DEFAULT_AGENT
-from reyn.core.paths import within
 from reyn.core.ports import Model
 from reyn.errors import UsageError
-from reyn.history.reader import present, reading
+from reyn.history.reader import present
 from reyn.project.config import load_config
 from reyn.project.endpoints import expand
-from reyn.project.location import STATE, find_project, store_errors
+from reyn.project.location import find_project, store_errors
 from reyn.project.skills import load_skill
 
 MAX_SHARDS = 64
@@ -45,26 +45,39 @@ async def run_batch(
     url = expand(require_store(config))
     _check(root, skill, agent, shards)
     prefix = f"{expand(config.store_fleet)}/batch-{batch.batch_name(root, output)}/"
+    harvest = Harvest(root)
+
+    def noting(row: batch.RowResult, report: batch.BatchReport) -> None:
+        harvest.rows[row.chain_id] = row.line
+        on_row(row, report)
+
     return await batch.run_batch(
         root,
-        _open_shards(root, url, prefix, address, shards, model),
+        _open_shards(root, url, prefix, address, shards, model, harvest),
         skill,
         inputs,
         output,
         agent=agent,
         concurrency=concurrency,
         retry_failed=retry_failed,
-        on_row=on_row,
+        on_row=noting,
         shard_name=lambda shard: f"{prefix}{shard}",
     )
 
 
 @asynccontextmanager
 async def _open_shards(
-    root: Path, url: str, prefix: str, address: str, shards: int | None, model: str | Model | None
+    root: Path,
+    url: str,
+    prefix: str,
+    address: str,
+    shards: int | None,
+    model: str | Model | None,
+    harvest: Harvest,
 ) -> AsyncIterator[list[AsyncFleet]]:
     await asyncio.to_thread(_link.join, address)
     names = _names(url, prefix, shards or min(max(_link.cores(), 1), MAX_SHARDS))
+    ends = {name: await asyncio.to_thread(_last, url, name) for name in names}
     async with AsyncExitStack() as stack:
 
         async def open_shard(name: str) -> AsyncFleet:
@@ -75,9 +88,10 @@ async def _open_shards(
         try:
             async with asyncio.TaskGroup() as group:
                 opened = [group.create_task(open_shard(name)) for name in names]
-            await asyncio.to_thread(_require_logs, root, names)
+            if not _last(url, names[0]):
+                raise UsageError("store.url names one database here and another on the Ray nodes")
             yield [task.result() for task in opened]
-            await asyncio.to_thread(_bring_files, root, names)
+            await asyncio.to_thread(harvest.bring, ends)
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         finally:
@@ -95,34 +109,13 @@ def _check(root: Path, skill: str, agent: str, shards: int | None) -> None:
         )
 
 
-def _require_logs(root: Path, names: list[str]) -> None:
-    for name in names:
-        try:
-            with reading(root, name):
-                pass
-        except UsageError:
-            raise UsageError("store.url names one database here and another on the Ray nodes") from None
-
-
-def _bring_files(root: Path, names: list[str]) -> None:
-    """What the rows wrote outside their workspaces, as a batch in one process would leave it."""
-    brought: dict[str, str | None] = {}
-    for name in names:
-        with reading(root, name) as log:
-            past = Past(log, [])
-            for path, content in past.latest.items():
-                if within(path, STATE):
-                    continue
-                if brought.setdefault(path, content) != content or not past.put_back(root, path):
-                    to_stderr(f"warning: {path!r} is left as it is; fleet {name} wrote something else there")
+def _last(url: str, name: str) -> int:
+    with store_errors(), PostgresLog(url, name, write=False) as log:
+        return log.last
 
 
 def _names(url: str, prefix: str, wanted: int) -> list[str]:
     """Never fewer than an earlier run had, or the rows of the others would be done again."""
-    with store_errors():
-        while wanted < MAX_SHARDS:
-            with PostgresLog(url, f"{prefix}{wanted}", write=False) as log:
-                if not log.last:
-                    break
-            wanted += 1
+    while wanted < MAX_SHARDS and _last(url, f"{prefix}{wanted}"):
+        wanted += 1
     return [f"{prefix}{number}" for number in range(wanted)]

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Set
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,13 @@ from typing import Any
 import yaml
 from msgspec import Struct, msgpack
 
-from reyn.core.definitions import Note, Profile, Topology
 from reyn.core.organisation import MIRRORED
-from reyn.core.view import AnyDefinition, Registry
+from reyn.core.view import AnyDefinition
 from reyn.errors import UsageError
 from reyn.project import formats
 from reyn.project.config import CONFIG_FILE, Config
 from reyn.project.skills.lookup import PROJECT_FOLDERS
-from reyn.project.sources import Sources, path_of
+from reyn.project.sources import path_of
 
 MAX_BYTES = 20_000_000
 MAX_FILES = 10_000
@@ -57,57 +55,17 @@ def require_store(config: Config) -> str:
     return config.store_url
 
 
-def unportable(view: Registry) -> set[str]:
-    """The agents that files alone would not restrict as this log does.
-
-    Those were spawned, or are bound by a topology that is gone or that holds such an agent.
-    """
-    pending = [
-        name
-        for name, agent in view.agents.items()
-        if agent.parent
-        or any(
-            t not in view.topologies or view.topologies[t].profiles.get(name) != p for t, p in agent.bindings
-        )
-    ]
-    found, topologies = set(pending), dict(view.topologies)
-    while pending:
-        for name in topologies.keys() & view.agents[pending.pop()].topologies:
-            bound = topologies.pop(name).profiles.keys() - found
-            found |= bound
-            pending += bound
-    return found
-
-
 def pack(
-    root: Path, config: Config, name: str, behind: Set[str] = frozenset(), *, model_given: bool = False
+    root: Path, config: Config, name: str, definitions: list[AnyDefinition], *, model_given: bool = False
 ) -> Bundle:
-    """The project at `root`, as the fleet called `name`. A bad file is reported here, not on a node.
-
-    The agents in `behind` are left out, with their notes and topologies.
-    """
+    """The settings and skills at `root` and those `definitions`, as the fleet called `name`."""
     url = require_store(config)
     if not _NAME.fullmatch(name):
         raise UsageError(f"{name[:60]!r} cannot be a fleet's name: use 1 to 200 letters, digits and _.:@/-")
-    found = Sources(root, lambda line: None).edits(Registry(), strict=True, skills=False).changed
+    found = sorted(definitions, key=lambda definition: definition.key)
     files = {CONFIG_FILE: _renamed((root / CONFIG_FILE).read_text("utf-8-sig"), name)} | _skill_files(root)
     files |= {path_of(d.key): formats.render(d).encode() for d in found if not d.key.startswith(MIRRORED)}
-    return Bundle(
-        config.model,
-        model_given,
-        url,
-        files,
-        [d for d in found if d.key.startswith(MIRRORED) and behind.isdisjoint(_agents(d))],
-    )
-
-
-def _agents(definition: AnyDefinition) -> tuple[str, ...]:
-    match definition:
-        case Profile(name=agent) | Note(agent=agent):
-            return (agent,)
-        case Topology():
-            return definition.members
-    return ()
+    return Bundle(config.model, model_given, url, files, [d for d in found if d.key.startswith(MIRRORED)])
 
 
 def _renamed(text: str, name: str) -> bytes:

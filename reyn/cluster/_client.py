@@ -10,13 +10,10 @@ from typing import Any
 from reyn.api.blocking import Fleet
 from reyn.api.fleet import AsyncFleet
 from reyn.api.remote import RemoteHost
-from reyn.cluster import _link
-from reyn.cluster._bundle import pack, require_store, unportable
-from reyn.core.definitions import DEFAULT_AGENT
+from reyn.cluster import _link, _source
+from reyn.cluster._bundle import pack, require_store
 from reyn.core.ports import Model
-from reyn.errors import UsageError
-from reyn.history.reader import present
-from reyn.project.config import Config, load_config
+from reyn.project.config import load_config
 from reyn.project.endpoints import expand
 from reyn.project.location import find_project
 
@@ -37,31 +34,22 @@ async def open_async_fleet(
     """
     root = find_project(project)
     config = load_config(root, model if isinstance(model, str) else None)
-    own = name is None
+    require_store(config)
+    own = name in (None, expand(config.store_fleet))
     name = expand(config.store_fleet) if name is None else name
     given = None if isinstance(model, str) else model
-    bundle = await asyncio.to_thread(
-        lambda: pack(root, config, name, _left_behind(root, config, name), model_given=given is not None)
-    )
+    definitions, edits = await asyncio.to_thread(_source.read, root, own=own)
+    bundle = await asyncio.to_thread(pack, root, config, name, definitions, model_given=given is not None)
     await asyncio.to_thread(_link.join, address)
     with ExitStack() as stack:
-        if not own:  # history is read from the log that the reyn.yaml in `fleet.root` names
+        link = stack.enter_context(closing(_link.Link(name)))
+        await link.deploy(bundle, edits, given, ray_options or {})
+        if own:
+            await asyncio.to_thread(_source.catch_up, root)
+        else:  # history is read from the log that the reyn.yaml in `fleet.root` names
             root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="reyn-client-"))).resolve()
             bundle.unpack(root)
-        link = stack.enter_context(closing(_link.Link(name)))
-        await link.deploy(bundle, given, ray_options or {})
         yield AsyncFleet(root, RemoteHost(link))
-
-
-def _left_behind(root: Path, config: Config, name: str) -> set[str]:
-    require_store(config)
-    agents = set() if name == expand(config.store_fleet) else unportable(present(root))
-    if DEFAULT_AGENT in agents:  # every fleet has it
-        raise UsageError(
-            f"a new fleet would not restrict {DEFAULT_AGENT} as this project's log does; "
-            f"name the capability profile in its profile.yaml, then `reyn agent unbind {DEFAULT_AGENT}`"
-        )
-    return agents
 
 
 def open_fleet(

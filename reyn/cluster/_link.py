@@ -16,6 +16,7 @@ from msgspec import msgpack
 from reyn.api.remote import HostLost
 from reyn.cluster._actor import FleetActor
 from reyn.cluster._bundle import Bundle
+from reyn.core.inputs import Import
 from reyn.core.ports import Model
 from reyn.core.registry import MAX_OPEN_CHAINS
 from reyn.errors import StoreError, UsageError
@@ -100,8 +101,10 @@ class Link:
         self._closed = False
         self._problem = "Ray has not placed it; see `ray status`"
 
-    async def deploy(self, bundle: Bundle, model: Model | None, options: Mapping[str, Any]) -> None:
-        """Start the fleet, unless it runs with this bundle already."""
+    async def deploy(
+        self, bundle: Bundle, edits: Import, model: Model | None, options: Mapping[str, Any]
+    ) -> None:
+        """Start the fleet, unless it runs with this bundle already, and hand it the edits."""
         create = (
             _ray()
             .remote(FleetActor)
@@ -109,10 +112,10 @@ class Link:
         )
         with self._giving_up():
             async with asyncio.timeout(ABSENCE_SECONDS):
-                while not await self._try_deploy(create, bundle, model):
+                while not await self._try_deploy(create, bundle, edits, model):
                     await asyncio.sleep(_PAUSE_SECONDS)
 
-    async def _try_deploy(self, create: Any, bundle: Bundle, model: Model | None) -> bool:
+    async def _try_deploy(self, create: Any, bundle: Bundle, edits: Import, model: Model | None) -> bool:
         actor = found = await _find(self._name)
         if found is None:
             actor = self._created = await asyncio.to_thread(create.remote, msgpack.encode(bundle), model)
@@ -137,8 +140,10 @@ class Link:
             if type(problem) is UsageError:
                 raise UsageError(f"on the Ray node, {problem}")
             raise problem
-        self._actor, self._store_url = actor, url
-        return True
+        with suppress(_ray().exceptions.RayActorError):
+            if await actor.take.remote(msgpack.encode(edits)):
+                self._actor, self._store_url = actor, url
+        return self._actor is not None
 
     async def __call__(self, request: bytes) -> bytes:
         if self._closed:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from actors import Step, World, load, read_steps
 from eventstore import Log
 from reyn.core.data import clip, dumps
+from reyn.core.inputs import Import
 from reyn.core.rules import RULES, digest
 from reyn.core.view import REGISTRY, Registry, Task
 from reyn.errors import UsageError
@@ -62,6 +63,10 @@ def present(root: Path, *, skills: bool = False, remember: bool = False) -> Regi
 
     With `remember`, what had to be parsed is cached for the next reader.
     """
+    return present_and_edits(root, skills=skills, remember=remember)[0]
+
+
+def present_and_edits(root: Path, *, skills: bool = False, remember: bool = False) -> tuple[Registry, Import]:
     sources = Sources(root, lambda line: None)
     with reading(root) as log:
         world = world_at(log)
@@ -70,7 +75,7 @@ def present(root: Path, *, skills: bool = False, remember: bool = False) -> Regi
     if remember:
         sources.save()
     world.run(Step(world.seq + 1, REGISTRY, "", world.ctx.ts, world.ctx.clock, edits, []))
-    return world.view
+    return world.view, edits
 
 
 def agents(view: Registry) -> dict[str, dict[str, Any]]:

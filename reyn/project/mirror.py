@@ -13,8 +13,11 @@ from reyn.core import events as ev
 from reyn.core.organisation import lookup
 from reyn.core.rules import RULES
 from reyn.core.view import AnyDefinition, Registry, Write
+from reyn.errors import FileError
 from reyn.project.location import STATE
-from reyn.project.sources import Sources
+from reyn.project.sources import Sources, path_of
+
+Files = dict[str, AnyDefinition | None]
 
 
 class Mirror:
@@ -29,12 +32,12 @@ class Mirror:
         """The same in every copy of the log."""
         return sha256(next(iter(self._log.frames())).body).hexdigest().encode()
 
-    def position(self) -> int:
+    def recorded(self) -> int | None:
         with suppress(FileNotFoundError, ValueError):
             identity, seq = self._file.read_bytes().split()
             if 0 < self._log.last >= int(seq) and identity == self._identity:
                 return int(seq)
-        return 0 if self._shared else self._log.last
+        return None
 
     def record(self, seq: int) -> None:
         """In place and unsynced: if it is lost, only more of the log is searched."""
@@ -46,43 +49,70 @@ class Mirror:
         if self._shared:
             self.record(seq)
 
-    def caught_up(self) -> None:
-        """A file log cannot leave its folder behind, so it needs no record."""
-        if self._shared:
-            self.record(self._log.last)
-        else:
+    def catch_up(self, sources: Sources, view: Registry) -> None:
+        """`view` is that of the log's end."""
+        overdue = self.overdue(sources, view)
+        sources.restore(view)
+        sources.write_pending(overdue)
+        if not self._shared:  # a file log cannot leave its folder behind
             self._file.unlink(missing_ok=True)
+        self.advance(self._log.last)
 
     def overdue(self, sources: Sources, view: Registry) -> dict[str, Write]:
-        """The writes for each file that differs from `view` only because the log has moved on since."""
-        base = self.position()
-        if base == self._log.last:
+        """The writes for each file that differs from `view` only because the log has moved on since.
+
+        Raises FileError for one that a person and the log have both changed.
+        """
+        base = self.recorded()
+        if base == self._log.last or (base is None and not self._shared):
             return {}
-        edits = sources.edits(view, strict=False, skills=False, quiet=True)
-        files: dict[str, AnyDefinition | None] = dict.fromkeys(edits.removed)
-        files |= {definition.key: definition for definition in edits.changed}
+        files = sources.differences(view)
         if not files:
             return {}
-        stale = {key for key, said in self._versions(base, files) if key in files and files[key] == said}
-        # In reverse, an agent's notes go before its folder does.
-        return {key: Write(base, [files[key]], lookup(view, key)) for key in sorted(stale, reverse=True)}
-
-    def _versions(
-        self, base: int, files: dict[str, AnyDefinition | None]
-    ) -> Iterator[tuple[str, AnyDefinition | None]]:
-        """What those files said at `base`, and all that the log has said of them since, on any branch."""
         then = load(RULES, self._log, base).view if base else Registry()
-        yield from ((key, lookup(then, key)) for key in files)
-        yield from ((key, known) for key, write in then.kept.unwritten.items() for known in write.known)
+        stale = {key for key, file in files.items() if file == lookup(then, key)}
+        stale |= {key for key, write in then.kept.unwritten.items() if files.get(key, ...) in write.known}
+        spawned: set[str] = set()
+        imported: Files = {}
+        for key, said, event in self._history(base or 0, files):
+            if type(event) is ev.AgentSpawned:
+                spawned.add(key)
+            if not base and type(event) is ev.DefinitionChanged and event.edited:
+                imported[key] = said  # in a new checkout, going back to an earlier one is an edit
+            elif files[key] == said:
+                stale.add(key)
+        stale |= {key for key, said in imported.items() if files[key] == said}
+        for key in files.keys() - stale:
+            now = lookup(view, key)
+            if (base and now != lookup(then, key)) or (key in spawned and now is None):
+                if files[key] is not None:
+                    raise _conflict(key)
+                stale.add(key)  # deleting it is the way out of a conflict
+        # In reverse, an agent's notes go before its folder does.
+        return {key: Write(0, [files[key]], lookup(view, key)) for key in sorted(stale, reverse=True)}
+
+    def _history(self, base: int, files: Files) -> Iterator[tuple[str, AnyDefinition | None, object]]:
+        """All that the log has said of those files since `base`, on any branch, and by which event."""
         for step in read_steps(RULES, self._log, [range(base + 1, self._log.last + 1)]):
             for event in step.events:
+                said: Files = {}
                 if type(event) is ev.DefinitionChanged:
-                    yield event.definition.key, event.definition
+                    said = {event.definition.key: event.definition}
                 elif type(event) is ev.DefinitionRemoved:
-                    yield event.key, None
+                    said = {event.key: None}
                 elif type(event) is ev.Rewound:
-                    yield from ((key, write.wanted) for key, write in event.kept.unwritten.items())
+                    said = {key: write.wanted for key, write in event.kept.unwritten.items()}
                 elif type(event) is ev.AgentSpawned or type(event) is ev.TopologyCreated:
                     key = f"{'agent' if type(event) is ev.AgentSpawned else 'topology'}/{event.name}"
                     if files.get(key):
-                        yield key, lookup(load(RULES, self._log, step.seq).view, key)
+                        said = {key: lookup(load(RULES, self._log, step.seq).view, key)}
+                yield from ((key, version, event) for key, version in said.items() if key in files)
+
+
+def _conflict(key: str) -> FileError:
+    return FileError(
+        path_of(key),
+        None,
+        "it was edited here while the log changed it elsewhere; move it out of .reyn/, "
+        "open the project to get the log's version, and make the edit again",
+    )

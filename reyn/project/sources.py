@@ -179,7 +179,10 @@ class Sources:
         found |= {key: _fallback(key, lookup(view, key)) for key in problems}
 
         def exists(agent: str) -> bool:
-            return agent == DEFAULT_AGENT or bool(found.get(f"agent/{agent}"))
+            key = f"agent/{agent}"
+            return agent == DEFAULT_AGENT or bool(
+                lookup(view, key) if key in view.kept.unwritten else found.get(key)
+            )
 
         for key, value in list(found.items()):
             if key.startswith("note/") and (owner := key.split("/")[1]) and not exists(owner):
@@ -233,12 +236,24 @@ class Sources:
         spared = {f"agent/{DEFAULT_AGENT}", *view.kept.unwritten}
         return Import(changed, tuple(key for key in gone if key not in spared))
 
+    def differences(self, view: Registry) -> dict[str, AnyDefinition | None]:
+        """What each readable file under .reyn/ says, where `view` does not. None for one that is missing."""
+        keys = {key for key, misnamed in self._files() if not misnamed}
+        keys |= {d.key for d in definitions(view) if d.key.startswith(_KEPT_HERE)}
+        found, fresh = {}, self._fresh()
+        for key in keys:
+            with suppress(ReynError):
+                file = self._read(key, logged := lookup(view, key))
+                if file != logged and (file or not fresh):
+                    found[key] = file
+        return found
+
     def restore(self, view: Registry) -> None:
         """Write the files that cannot have been deleted on purpose."""
         if not self._fresh():
             default = lookup(view, f"agent/{DEFAULT_AGENT}")
             if default and _signature(self._prefix + path_of(default.key)) is None:
-                _write(self.root, default.key, default)
+                write_definition(self.root, default.key, default)
             return
         # Agents appear last and all at once, or a crash here would make the missing files look deleted.
         agents, stage = f"{STATE}/agents", self.root / STATE / "cache" / "restore"
@@ -248,7 +263,9 @@ class Sources:
             if definition.key.startswith(_KEPT_HERE):
                 path = path_of(definition.key)
                 if _signature(self._prefix + path) is None:
-                    _write(stage if path.startswith(f"{agents}/") else self.root, definition.key, definition)
+                    write_definition(
+                        stage if path.startswith(f"{agents}/") else self.root, definition.key, definition
+                    )
         os.rename(stage / agents, self.root / agents)
         shutil.rmtree(stage)
 
@@ -260,10 +277,10 @@ class Sources:
             except ReynError:
                 continue
             if current in write.known or current == write.wanted:
-                _write(self.root, key, write.wanted)
+                write_definition(self.root, key, write.wanted)
 
 
-def _write(root: Path, key: str, definition: AnyDefinition | None) -> None:
+def write_definition(root: Path, key: str, definition: AnyDefinition | None) -> None:
     path = root / path_of(key)
     folders = [path.parent]
     if definition is None:

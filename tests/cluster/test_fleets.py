@@ -13,10 +13,10 @@ from contextlib import ExitStack
 import pytest
 
 from eventstore import PostgresLog
-from reyn import StoreError, UsageError, cluster
+from reyn import Fleet, StoreError, UsageError, cluster
 from reyn.history import History
 from reyn.project.skills.lookup import BUNDLED
-from reyn.testing import ScriptedModel
+from reyn.testing import ScriptedModel, tool
 from tests.support.model_server import Answer, Block, Call, ModelServer
 from tests.support.ray_cluster import until
 from tests.support.team import assert_sound, events, project, reyn, write
@@ -238,3 +238,33 @@ def test_giving_or_dropping_a_model_function_restarts_the_fleet(tmp_path, store,
         ):
             with cluster.open_fleet(root, model=model) as fleet:
                 assert fleet.ask("lead", "hi").text == reply
+
+
+def test_a_spawned_agent_removed_on_ray_is_not_brought_back_by_its_file(tmp_path, store, name):
+    root = project(tmp_path, "lead", store=store)
+    model = ScriptedModel({"lead": [tool("spawn_agent", name="kid", role="Helps."), "done"]})
+    with Fleet.open(root, model=model) as fleet:
+        fleet.ask("lead", "go")
+    with cluster.open_fleet(root) as fleet:
+        fleet.remove_agent("kid")
+        os.kill(whereabouts(name)[1], signal.SIGKILL)
+        fleet.create_agent("fresh")
+    with cluster.open_fleet(root, name=f"{name}-other") as other:
+        assert other.history.agents().keys() - {"default"} == {"lead", "fresh"}
+    cluster.stop_fleet(f"{name}-other")
+    cluster.stop_fleet(name)
+    cluster.open_fleet(root).close()
+    assert History(root).state()["agents"].keys() - {"default"} == {"lead", "fresh"}
+
+
+@pytest.mark.parametrize("path", ["agents/lead/profile.yaml", "capability_profiles/narrow.yaml"])
+def test_edits_count_each_time_also_when_they_go_back_or_delete(tmp_path, store, name, path):
+    root, field = project(tmp_path, store=store), "role" if "lead" in path else "description"
+    for text in ("First.", "Second.", "First."):
+        write(root, f".reyn/{path}", {field: text})
+        cluster.open_fleet(root).close()
+        said = [event["definition"].get(field) for event in events(root, "definition_changed")]
+        assert [value for value in said if value in ("First.", "Second.")][-1] == text
+    (root / ".reyn" / path).unlink()
+    cluster.open_fleet(root).close()
+    assert len(events(root, "definition_removed")) == 1 and not (root / ".reyn" / path).exists()

@@ -9,12 +9,14 @@ import pytest
 
 from reyn import AsyncFleet, Fleet, StoreError, UsageError
 from reyn.api.connect import host_of
-from reyn.cluster._bundle import pack, unportable
+from reyn.cluster._bundle import pack
 from reyn.cluster._rebuild import rebuild
-from reyn.history.reader import present
+from reyn.cluster._source import read
+from reyn.core.view import Registry
 from reyn.project.config import load_config
 from reyn.project.location import prepare
 from reyn.project.skills.lookup import BUNDLED
+from reyn.project.sources import Sources
 from reyn.testing import ScriptedModel, tool
 from tests.support.ray_cluster import require_isolation
 from tests.support.team import DyingLog, events, project, write
@@ -39,7 +41,10 @@ def move(tmp_path, source, logged):
     prepare(logged)
 
     async def main(home, story, turns, commits):
-        bundle, log = pack(source, load_config(source), "fleet"), DyingLog(logged / ".reyn", commits)
+        bundle, log = (
+            pack(source, load_config(source), "fleet", written(source)),
+            DyingLog(logged / ".reyn", commits),
+        )
         prepare(home)
         bundle.unpack(home)
         rebuild(home, log, bundle)
@@ -52,6 +57,10 @@ def move(tmp_path, source, logged):
         return home
 
     return lambda story=None, *turns, commits=-1: asyncio.run(main(next(homes), story, turns, commits))
+
+
+def written(root):
+    return list(Sources(root, print).edits(Registry(), strict=True, skills=False).changed)
 
 
 def ask(fleet):
@@ -124,29 +133,24 @@ def test_an_agents_edit_of_a_shipped_file_lasts_until_a_person_edits_it(source, 
     assert texts(move()) == {"notes.txt": "the person's"}
 
 
-def test_a_bundle_leaves_spawned_agents_behind(source):
-    write(source, ".reyn/agents/kid/profile.yaml", {"role": "Was spawned."})
-    write(source, ".reyn/agents/kid/memory/note.md", "Private.")
-    write(source, ".reyn/topologies/pair.yaml", {"kind": "network", "members": ["lead", "kid"]})
-    assert [d.key for d in pack(source, load_config(source), "new", {"kid"}).offered] == ["agent/lead"]
-
-
-def test_so_it_does_those_bound_by_a_topology_that_holds_one(tmp_path):
+def test_a_new_fleet_gets_no_agent_that_only_the_log_restricts(tmp_path):
     root = project(tmp_path, "lead", "bound", "free")
     model = ScriptedModel({"lead": [tool("spawn_agent", name="kid", role="Helps."), "done"]})
     with Fleet.open(root, model=model) as fleet:
         fleet.ask("lead", "go")
+        fleet.remember("note", "Private.", agent="kid")
     for name, other in (("bound", "kid"), ("free", "lead")):
         wired = {"kind": "network", "members": [name, other], "profiles": {name: "read_only"}}
         write(root, f".reyn/topologies/{name}.yaml", wired)
-    assert unportable(present(root)) == {"kid", "bound"}
+    sent = {definition.key for definition in read(root, own=False)[0]} - {"agent/default"}
+    assert sent == {"agent/lead", "agent/free", "topology/free"}
 
 
 def test_a_bundle_keeps_settings_as_typed_and_leaves_other_files_behind(source, tmp_path):
     write(source, "reyn.yaml", '\ufeffagent: {id: 007}\r\nstore:\r\n  url: "${URL}"\r\n  fleet: old\r\n')
     for path in (".env", "data.csv", "skills/.env"):
         write(source, path, "private")
-    bundle = pack(source, load_config(source), "no")
+    bundle = pack(source, load_config(source), "no", [])
     assert list(bundle.files) == ["reyn.yaml"]
     bundle.unpack(tmp_path)
     config = load_config(tmp_path)
@@ -164,7 +168,7 @@ def test_a_bundle_keeps_settings_as_typed_and_leaves_other_files_behind(source, 
 )
 def test_what_cannot_be_sent_is_refused(source, store, name, problem):
     with pytest.raises(UsageError, match=problem) as raised:
-        pack(source, load_config(project(source, store=store)), name)
+        pack(source, load_config(project(source, store=store)), name, [])
     assert "hunter2" not in str(raised.value)
 
 

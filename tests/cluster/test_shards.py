@@ -24,8 +24,10 @@ SAVER = {
 def save(body):
     if len(body["messages"]) > 2:
         return phase_output("finish", "saved", {})
-    row = row_text(body["messages"])
-    return phase_output("act", ops=[{"kind": "file", "op": "write", "path": f"out/{row}", "content": row}])
+    name, _, content = row_text(body["messages"]).partition("=")
+    return phase_output(
+        "act", ops=[{"kind": "file", "op": "write", "path": f"out/{name}", "content": content or name}]
+    )
 
 
 @pytest.fixture
@@ -76,3 +78,16 @@ def test_a_caller_with_another_database_than_the_nodes_is_refused(root, database
     monkeypatch.setenv("REYN_DATABASE_URL", database.url + "?dbname=elsewhere")
     with pytest.raises(UsageError, match="another on the Ray nodes"):
         run(root)
+
+
+def test_a_rerun_brings_the_files_of_its_own_rows_and_spares_a_persons(root):
+    def rerun(*rows):
+        write_rows(root / "in.jsonl", rows)
+        run(root)
+        return {file.name: file.read_text() for file in root.glob("out/*")}
+
+    assert rerun("a=1", "b=1", "gone=1") == {"a": "1", "b": "1", "gone": "1"}
+    (root / "out/gone").unlink()
+    assert rerun("c=2", "a=2", "b=2") == {"a": "2", "b": "2", "c": "2"}
+    write(root, "out/a", "1")
+    assert rerun("c=2", "a=2", "b=2") == {"a": "1", "b": "2", "c": "2"}

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from reyn import Fleet
+from reyn.errors import FileError
 from reyn.history import History
 from reyn.testing import ScriptedModel, tool
 from tests.support.team import assert_sound, events, project, reyn, write
@@ -102,3 +103,52 @@ def test_a_spawned_agent_that_was_undone_elsewhere_does_not_come_back(here, ther
         fleet.rewind(start)
     opened(here).close()
     assert History(here).state()["agents"].keys() - {"default"} == {"lead", "old"}
+
+
+def test_a_file_changed_on_both_sides_is_refused_until_it_is_moved_away(here, there):
+    opened(there).close()
+    write(there, LEAD, {"role": "Theirs.", "capability_profile": "read_only"})
+    opened(there).close()
+    write(here, LEAD, {"role": "Mine."})
+    before = events(here)
+    with pytest.raises(FileError, match=r"lead/profile\.yaml: it was edited here while"):
+        opened(here)
+    assert "Mine." in (here / LEAD).read_text()
+    (here / LEAD).unlink()
+    opened(here).close()
+    assert "read_only" in (here / LEAD).read_text() and events(here) == before
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_an_edit_does_not_revive_a_spawned_agent_without_its_parent(here, there, recorded):
+    reorganise(here)
+    write(here, ".reyn/agents/kid/profile.yaml", {"role": "Edited."})
+    if not recorded:
+        (here / ".reyn/mirrored").unlink()
+    with opened(there) as fleet:
+        fleet.remove_agent("kid")
+    with pytest.raises(FileError, match=r"kid/profile\.yaml"):
+        opened(here)
+
+
+def test_a_new_checkout_may_go_back_to_an_earlier_version(tmp_path, store):
+    for number, role in enumerate(("First.", "Second.", "First.")):
+        root = project(tmp_path / str(number), store=store)
+        write(root, LEAD, {"role": role})
+        opened(root).close()
+        assert History(root).state()["agents"]["lead"]["role"] == role
+
+
+def test_a_topology_may_name_an_agent_that_was_made_elsewhere(here, there):
+    reorganise(there)
+    write(here, ".reyn/topologies/new.yaml", {"kind": "network", "members": ["lead", "fresh"]})
+    assert History(here).topologies().keys() == {"pair", "new"}
+
+
+def test_a_copy_into_an_earlier_home_is_not_undone_by_its_files(tmp_path):
+    first, second = project(tmp_path / "first", "lead", "old"), project(tmp_path / "second")
+    opened(first).close()
+    assert reyn(first, "log", "copy", "--to-dir", second).returncode == 0
+    wanted = reorganise(second)
+    assert reyn(second, "log", "copy", "--to-dir", first).returncode == 0
+    assert_catches_up(first, wanted)

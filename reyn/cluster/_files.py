@@ -1,0 +1,78 @@
+"""The files that a fleet's ops wrote, from its log to a folder."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from actors import Step, read_steps
+from reyn.api.fleet import to_stderr
+from reyn.core import events as ev
+from reyn.core.paths import within
+from reyn.core.ports import FileChange
+from reyn.core.rules import RULES
+from reyn.effects.ops import apply_change, file_hash
+from reyn.history.reader import reading
+from reyn.project.location import STATE
+
+
+class Changes:
+    """Takes all steps in the order written: the disk went through each branch, and each rewind."""
+
+    def __init__(self) -> None:
+        self.versions: defaultdict[str, set[str | None]] = defaultdict(set)
+        self._planned: dict[str, FileChange] = {}
+
+    def of(self, step: Step[Any, Any]) -> Iterator[FileChange]:
+        """Those inside the project. One with no result yet is left out: its op makes it again on resuming."""
+        made: list[FileChange] = []
+        for event in step.events:
+            if type(event) is ev.OpStarted and event.change:
+                self._planned[step.actor.rpartition("/")[2]] = event.change
+            elif type(event) is ev.OpCompleted:
+                planned = self._planned.pop(str(event.task), None)
+                made += [planned] if planned and not event.result.error else []
+                made += event.result.changes
+            elif type(event) is ev.Rewound:
+                made += event.kept.restores
+        for change in made:
+            if within(change.path, "."):
+                self.versions[change.path] |= {change.before, change.after}
+                yield change
+
+
+class _Write(NamedTuple):
+    line: int
+    shard: str
+    content: str | None
+    new: bool  # made in this run
+
+
+class Harvest:
+    """Brings home what a batch's rows wrote outside their workspaces. Of several, the last row's counts."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self.rows: dict[str, int] = {}  # the line of each chain in this run's output
+
+    def bring(self, ends: Mapping[str, int]) -> None:
+        """`ends` says where each shard's log ended before this run."""
+        changes, latest = Changes(), dict[str, _Write]()
+        for shard, end in ends.items():
+            with reading(self._root, shard) as log:
+                for step in read_steps(RULES, log, [range(1, log.last + 1)]):
+                    for change in changes.of(step):
+                        line, earlier = self.rows.get(step.topic), latest.get(change.path)
+                        if line and not within(change.path, STATE) and not (earlier and earlier.line > line):
+                            latest[change.path] = _Write(line, shard, change.after, step.seq > end)
+        for shard in ends:
+            with reading(self._root, shard) as log:
+                for path, write in latest.items():
+                    if write.shard != shard:
+                        continue
+                    found = file_hash(self._root, path)
+                    free = found in (None, write.content) or (write.new and found in changes.versions[path])
+                    if not (free and apply_change(self._root, log, FileChange(path, found, write.content))):
+                        to_stderr(
+                            f"warning: {path!r} is left as it is; line {write.line} wrote something else"
+                        )
