@@ -197,7 +197,7 @@ def test_a_write_that_fails_is_warned_of_and_made_later(root, monkeypatch):
     notices = []
     with opened(root, notices=notices) as fleet:
         with monkeypatch.context() as patch:
-            patch.setattr(sources, "_write", full)
+            patch.setattr(sources, "write_definition", full)
             fleet.create_agent("c")
             fleet.ask("c", "hi")
         fleet.ask("c", "hi")
@@ -214,13 +214,13 @@ def test_a_fresh_folder_for_an_old_log_gets_its_files_back_even_after_a_crash(
     shutil.copytree(root / ".reyn/wal", fresh / ".reyn/wal")
     assert present(fresh).capability_profiles.keys() == {"p"}
 
-    def dying(folder, key, definition, write=sources._write):
+    def dying(folder, key, definition, write=sources.write_definition):
         if key == "agent/kid":
             raise OSError(5, "Input/output error")
         write(folder, key, definition)
 
     with monkeypatch.context() as patch, pytest.raises(Exception, match="Input/output"):
-        patch.setattr(sources, "_write", dying)
+        patch.setattr(sources, "write_definition", dying)
         opened(fresh)
     opened(fresh).close()
     assert team.state(fresh) == team.state(root)
