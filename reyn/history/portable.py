@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from reyn.core import events as ev
 from reyn.core.rules import RULES
+from reyn.core.view import REGISTRY
 from reyn.errors import FileError, UsageError
 from reyn.history.chains import AnyStep, Turn, turns
 from reyn.history.output import write_over_own_kind
@@ -119,6 +120,8 @@ def unpack(data: bytes, name: str) -> Run:
 def _problem(step: AnyStep, last: int) -> str | None:
     if not step.events:
         return "has no events"
+    if step.actor != REGISTRY and step.actor.count("/") not in (2, 4):
+        return "has no actor's address"
     # A step with no message is folded without being checked, so it must not be able to carry anything else.
     rewinds = len(step.events) == 1 and type(step.events[0]) is ev.Rewound
     if rewinds != (step.message is None):

@@ -210,6 +210,14 @@ def outcome(good, seed):
         raise AssertionError(f"seed {seed}") from error
 
 
+@pytest.mark.parametrize("address", ["", "review", "session/lead"])
+def test_a_step_with_a_malformed_address_is_refused(exported, address):
+    run = portable.unpack(exported, "run.reyn")
+    run.steps[-1].actor = address
+    with pytest.raises(FileError, match="no actor's address"):
+        portable.unpack(portable.pack(run), "run.reyn")
+
+
 def test_a_forged_file_is_refused_or_gets_a_verdict(exported):
     assert {outcome(exported, seed) for seed in range(100)} == {"refused", "identical", "differs"}
 
