@@ -9,6 +9,7 @@ from typing import Any, get_args
 from actors import read_steps
 from reyn.core.data import clip
 from reyn.core.definitions import Note
+from reyn.core.registry import unknown
 from reyn.core.rules import RULES
 from reyn.core.skill import OP_KINDS, Skill
 from reyn.core.view import Registry
@@ -58,13 +59,16 @@ class History:
                 turn, spans = chains.locate(log, chain)
                 chain_id = turn.chain_id
             wanted = [(k, v) for k, v in (("chain_id", chain_id), ("agent", agent), ("type", type)) if v]
-            flattener = Flattener()
+            flattener, names = Flattener(), set()
             while True:
                 seen = log.last
                 for event in reader.events(log, spans, flattener):
+                    names.add(event["agent"])
                     if all(event[key] == value for key, value in wanted):
                         yield event
                 if not follow:
+                    if agent and agent not in names and agent not in (known := self.agents()):
+                        raise UsageError(str(unknown("agent", agent, known)))
                     return
                 time.sleep(POLL_SECONDS)
                 log.refresh()

@@ -23,6 +23,8 @@ def test_events_can_be_narrowed(tmp_path):
     assert [(e["chain_id"], e["agent"], e["type"]) for e in found] == [(chain, "tea", "llm_called")] * 3
     assert "write tea.txt" in command(tmp_path, "events", "--type", "file_started").stdout
     assert "llm_called" in command(tmp_path, "events", "--type", "llm_call", code=2).stderr
+    assert "there is no agent 'tee'" in command(tmp_path, "events", "--agent", "tee", code=2).stderr
+    assert command(tmp_path, "events", "--agent", "default", "--type", "llm_called").stdout == ""
 
 
 def test_following_sees_what_a_running_fleet_adds(tmp_path):
