@@ -123,7 +123,7 @@ class FleetActor:
         self._root = root = Path(tempfile.mkdtemp(prefix="reyn-fleet-")).resolve()
         prepare(root)
         self._bundle.unpack(root)
-        config = load_config(root, self._bundle.model)
+        config = self._bundle.rationed(load_config(root, self._bundle.model))
         log = PostgresLog(expand(require_store(config)), config.store_fleet, take_over=True)
         try:
             rebuild(root, log, self._bundle)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from eventstore import PostgresLog
 from reyn.api import batch
-from reyn.api.fleet import AsyncFleet
+from reyn.api.fleet import AsyncFleet, to_stderr
 from reyn.cluster import _link
-from reyn.cluster._bundle import require_store
-from reyn.cluster._client import open_async_fleet
+from reyn.cluster._bundle import require_store, shared_caps
+from reyn.cluster._client import reach
 from reyn.cluster._files import Harvest
 from reyn.cluster._source import unportable
 from reyn.core.definitions import DEFAULT_AGENT
@@ -76,13 +76,19 @@ async def _open_shards(
     harvest: Harvest,
 ) -> AsyncIterator[list[AsyncFleet]]:
     await asyncio.to_thread(_link.join, address)
-    names = _names(url, prefix, shards or min(max(_link.cores(), 1), MAX_SHARDS))
+    caps = shared_caps(load_config(root))
+    # Earlier shards hold rows that are done, and may have spent their whole share of a cap.
+    earlier = await asyncio.to_thread(_earlier, url, prefix)
+    wanted = shards or min(max(_link.cores(), 1), MAX_SHARDS)
+    names = [f"{prefix}{number}" for number in range(earlier if earlier and caps else max(earlier, wanted))]
+    if caps and len(names) > 1:
+        to_stderr(f"each of the {len(names)} shards gets an equal part of cost.{' and cost.'.join(caps)}")
     ends = {name: await asyncio.to_thread(_last, url, name) for name in names}
     async with AsyncExitStack() as stack:
 
         async def open_shard(name: str) -> AsyncFleet:
             # Not detached, so that Ray ends it if this process is killed.
-            opening = open_async_fleet(root, name=name, model=model, ray_options={"lifetime": None})
+            opening = reach(root, name, address, model, {"lifetime": None}, shares=len(names))
             return await stack.enter_async_context(opening)
 
         try:
@@ -114,8 +120,6 @@ def _last(url: str, name: str) -> int:
         return log.last
 
 
-def _names(url: str, prefix: str, wanted: int) -> list[str]:
-    """Never fewer than an earlier run had, or the rows of the others would be done again."""
-    while wanted < MAX_SHARDS and _last(url, f"{prefix}{wanted}"):
-        wanted += 1
-    return [f"{prefix}{number}" for number in range(wanted)]
+def _earlier(url: str, prefix: str) -> int:
+    """How many shards an earlier run had. Rows start only once all of them have a log."""
+    return next((number for number in range(MAX_SHARDS) if not _last(url, f"{prefix}{number}")), MAX_SHARDS)

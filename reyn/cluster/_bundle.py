@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from reyn.core.organisation import MIRRORED
 from reyn.core.view import AnyDefinition
@@ -29,6 +30,7 @@ class Bundle(Struct, frozen=True):
     store_url: str  # with its variables unexpanded
     files: dict[str, bytes]  # what only people write: settings, skills and capability profiles
     offered: list[AnyDefinition]  # what the fleet writes too, so that its log may know better
+    shares: int = 1  # how many fleets divide the caps between them
 
     @property
     def digest(self) -> str:
@@ -37,6 +39,17 @@ class Bundle(Struct, frozen=True):
     def unpack(self, root: Path) -> None:
         for path, data in self.files.items():
             put(root / path, data)
+
+    def rationed(self, config: Config) -> Config:
+        budgets = dict(config.rules.budgets)
+        for name in shared_caps(config):
+            budgets[name] = replace(budgets[name], hard_limit=budgets[name].hard_limit / self.shares)
+        return replace(config, rules=replace(config.rules, budgets=budgets))
+
+
+def shared_caps(config: Config) -> list[str]:
+    """A chain stays in one fleet, so only its caps need no dividing."""
+    return [name for name in config.rules.budgets if not name.startswith("per_chain_")]
 
 
 def put(file: Path, data: bytes) -> None:

@@ -7,6 +7,8 @@ from contextlib import ExitStack, asynccontextmanager, closing
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from reyn.api.blocking import Fleet
 from reyn.api.fleet import AsyncFleet
 from reyn.api.remote import RemoteHost
@@ -32,7 +34,19 @@ async def open_async_fleet(
     It is restarted if the project's files differ from those it runs, and goes on after it is closed here.
     `ray_options` are options of the actor, such as `resources`; they apply when it is started.
     """
-    root = find_project(project)
+    async with reach(find_project(project), name, address, model, ray_options or {}) as fleet:
+        yield fleet
+
+
+@asynccontextmanager
+async def reach(
+    root: Path,
+    name: str | None,
+    address: str,
+    model: str | Model | None,
+    ray_options: Mapping[str, Any],
+    shares: int = 1,
+) -> AsyncIterator[AsyncFleet]:
     config = load_config(root, model if isinstance(model, str) else None)
     require_store(config)
     own = name in (None, expand(config.store_fleet))
@@ -43,7 +57,7 @@ async def open_async_fleet(
     await asyncio.to_thread(_link.join, address)
     with ExitStack() as stack:
         link = stack.enter_context(closing(_link.Link(name)))
-        await link.deploy(bundle, edits, given, ray_options or {})
+        await link.deploy(replace(bundle, shares=shares), edits, given, ray_options)
         if own:
             await asyncio.to_thread(_source.catch_up, root)
         else:  # history is read from the log that the reyn.yaml in `fleet.root` names

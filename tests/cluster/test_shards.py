@@ -8,7 +8,7 @@ import pytest
 from reyn import Fleet, UsageError, cluster
 from reyn.testing import ScriptedModel, phase_output
 from tests.support.batches import read_rows, row_text, write_rows
-from tests.support.model_server import ModelServer
+from tests.support.model_server import Answer, ModelServer
 from tests.support.team import project, reyn, write
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("ray_cluster")]
@@ -43,8 +43,9 @@ def root(tmp_path, store):
         yield tmp_path
 
 
-def run(root, **options):
-    asyncio.run(cluster.run_batch(root, "saver", root / "in.jsonl", root / "out.jsonl", shards=2, **options))
+def run(root, shards=2, **options):
+    files = root / "in.jsonl", root / "out.jsonl"
+    return asyncio.run(cluster.run_batch(root, "saver", *files, shards=shards, **options))
 
 
 def test_files_come_back_and_each_row_can_be_traced(root, capsys):
@@ -57,6 +58,27 @@ def test_files_come_back_and_each_row_can_be_traced(root, capsys):
     assert json.loads(reyn(root, "cost", "--json", "--fleet", row["fleet"]).stdout)["total"]["calls"] == 2
     assert reyn(root, "replay", "--fleet", row["fleet"]).returncode == 0
     assert "has no fleet 'typo'" in reyn(root, "events", "--fleet", "typo").stderr
+
+
+def test_shards_divide_a_cap_and_a_larger_cluster_does_not_renew_it(root, store, capsys):
+    cap, calls = 30_000, []
+
+    def finish(body):
+        calls.append(body)
+        return Answer(phase_output("finish", "saved", {}), usage=(990, 10))
+
+    with ModelServer(finish) as server:
+        models = {"m": {"model": "openai/m", "api_base": server.url}}
+        cost = {"per_agent_tokens": {"hard_limit": cap}, "per_chain_tokens": {"hard_limit": 5000}}
+        project(root, model="m", models=models, store=store, cost=cost, permissions={"file.write": "allow"})
+        write_rows(root / "in.jsonl", [f"row {number}" for number in range(60)])
+        assert run(root).failed
+        assert "each of the 2 shards gets an equal part of cost.per_agent_tokens\n" in capsys.readouterr().err
+        assert cap / 2 < 1000 * len(calls) <= cap
+        write_rows(root / "in.jsonl", [f"other {number}" for number in range(60)])
+        run(root, shards=4)
+        assert 1000 * len(calls) <= cap
+    assert all("cost.per_agent_tokens" in row["error"] for row in read_rows(root / "out.jsonl"))
 
 
 @pytest.mark.parametrize("agent", ["w", "default"])
