@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from actors import read_steps
 from reyn.core.data import clip
-from reyn.core.definitions import Note
+from reyn.core.definitions import DEFAULT_AGENT, Note
 from reyn.core.registry import unknown
 from reyn.core.rules import RULES
 from reyn.core.skill import OP_KINDS, Skill
@@ -67,7 +67,11 @@ class History:
                     if all(event[key] == value for key, value in wanted):
                         yield event
                 if not follow:
-                    if agent and agent not in names and agent not in (known := self.agents()):
+                    if (
+                        agent
+                        and agent not in names
+                        and agent not in (known := {DEFAULT_AGENT, *self.agents()})
+                    ):
                         raise UsageError(str(unknown("agent", agent, known)))
                     return
                 time.sleep(POLL_SECONDS)
