@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing
@@ -69,6 +70,7 @@ async def run_batch(
     """
     if not 1 <= concurrency <= MAX_CONCURRENCY:
         raise UsageError(f"the concurrency is from 1 to {MAX_CONCURRENCY}, not {concurrency}")
+    began_ms = time.time_ns() // 1_000_000
     loaded = load_skill(skill, root)
     async with AsyncExitStack() as stack:
         source, target = _open_files(stack, Path(inputs), Path(output))
@@ -99,7 +101,7 @@ async def run_batch(
             if attempt.failed and retry_failed:
                 attempt = Attempt(attempt.shard, attempt.number + 1)
             if attempt.text is not None:
-                report.reused += 1
+                report.reused += attempt.ended_ms <= began_ms  # opening lets cut-off rows end
                 return _result(
                     line, attempt.chain_id, attempt.text, attempt.failed, shard_name(attempt.shard)
                 )

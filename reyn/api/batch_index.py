@@ -23,13 +23,14 @@ class Attempt(NamedTuple):
     chain_id: str = ""
     text: str | None = None  # the artifact or the error, once it has ended
     failed: bool = False
+    ended_ms: int = 0
 
 
 class Index:
     def __init__(self) -> None:
         self._rows = sqlite3.connect("", check_same_thread=False)
         self._rows.execute(
-            "CREATE TABLE rows (key PRIMARY KEY, shard, number, chain_id UNIQUE, text, failed)"
+            "CREATE TABLE rows (key PRIMARY KEY, shard, number, chain_id UNIQUE, text, failed, ended_ms)"
         )
 
     def read(self, log: Log, shard: int) -> None:
@@ -39,19 +40,19 @@ class Index:
                 if type(event) is ev.SkillStarted and (found := _REQUEST.fullmatch(event.request_id)):
                     running.add(seq)
                     self._rows.execute(
-                        "REPLACE INTO rows VALUES (?, ?, ?, ?, NULL, FALSE)",
+                        "REPLACE INTO rows VALUES (?, ?, ?, ?, NULL, FALSE, 0)",
                         (found[1], shard, int(found[2]), chain_id),
                     )
                 elif isinstance(event, ev.SkillEnded) and event.task in running:
                     running.remove(event.task)
                     text, error = run_report(event)
                     self._rows.execute(
-                        "UPDATE rows SET text = ?, failed = ? WHERE chain_id = ?",
-                        (text, bool(error), chain_id),
+                        "UPDATE rows SET text = ?, failed = ?, ended_ms = ? WHERE chain_id = ?",
+                        (text, bool(error), step.ts, chain_id),
                     )
 
     def latest(self, key: str) -> Attempt | None:
-        query = "SELECT shard, number, chain_id, text, failed FROM rows WHERE key = ?"
+        query = "SELECT shard, number, chain_id, text, failed, ended_ms FROM rows WHERE key = ?"
         row = self._rows.execute(query, (key,)).fetchone()
         return Attempt(*row) if row else None
 

@@ -9,9 +9,10 @@ from eventstore import PostgresLog
 from reyn.api import batch
 from reyn.api.fleet import AsyncFleet, to_stderr
 from reyn.cluster import _link
-from reyn.cluster._bundle import require_store, shared_caps
+from reyn.cluster._bundle import require_store
 from reyn.cluster._client import reach
 from reyn.cluster._files import Harvest
+from reyn.cluster._ration import rations, shared_caps
 from reyn.cluster._source import unportable
 from reyn.core.definitions import DEFAULT_AGENT
 from reyn.core.ports import Model
@@ -53,7 +54,7 @@ async def run_batch(
 
     return await batch.run_batch(
         root,
-        _open_shards(root, url, prefix, address, shards, model, harvest),
+        _open_shards(root, url, prefix, address, shards, model, agent, harvest),
         skill,
         inputs,
         output,
@@ -73,22 +74,18 @@ async def _open_shards(
     address: str,
     shards: int | None,
     model: str | Model | None,
+    agent: str,
     harvest: Harvest,
 ) -> AsyncIterator[list[AsyncFleet]]:
     await asyncio.to_thread(_link.join, address)
-    caps = shared_caps(load_config(root))
-    # Earlier shards hold rows that are done, and may have spent their whole share of a cap.
-    earlier = await asyncio.to_thread(_earlier, url, prefix)
-    wanted = shards or min(max(_link.cores(), 1), MAX_SHARDS)
-    names = [f"{prefix}{number}" for number in range(earlier if earlier and caps else max(earlier, wanted))]
-    if caps and len(names) > 1:
-        to_stderr(f"each of the {len(names)} shards gets an equal part of cost.{' and cost.'.join(caps)}")
+    names = _names(url, prefix, shards or min(max(_link.cores(), 1), MAX_SHARDS))
+    parts = await _divide_caps(root, url, names, agent)
     ends = {name: await asyncio.to_thread(_last, url, name) for name in names}
     async with AsyncExitStack() as stack:
 
         async def open_shard(name: str) -> AsyncFleet:
             # Not detached, so that Ray ends it if this process is killed.
-            opening = reach(root, name, address, model, {"lifetime": None}, shares=len(names))
+            opening = reach(root, name, address, model, {"lifetime": None}, parts.get(name, {}))
             return await stack.enter_async_context(opening)
 
         try:
@@ -102,6 +99,15 @@ async def _open_shards(
             raise errors.exceptions[0] from None
         finally:
             await asyncio.gather(*map(_link.stop, names))
+
+
+async def _divide_caps(root: Path, url: str, names: list[str], agent: str) -> dict[str, dict[str, float]]:
+    caps = shared_caps(load_config(root))
+    if not caps or len(names) == 1:
+        return {}
+    to_stderr(f"{len(names)} shards divide cost.{' and cost.'.join(caps)}; a refusal shows one shard's part")
+    await asyncio.gather(*map(_link.stop, names))  # those of a killed run may still be spending
+    return dict(zip(names, await asyncio.to_thread(rations, url, names, caps, agent), strict=True))
 
 
 def _check(root: Path, skill: str, agent: str, shards: int | None) -> None:
@@ -120,6 +126,8 @@ def _last(url: str, name: str) -> int:
         return log.last
 
 
-def _earlier(url: str, prefix: str) -> int:
-    """How many shards an earlier run had. Rows start only once all of them have a log."""
-    return next((number for number in range(MAX_SHARDS) if not _last(url, f"{prefix}{number}")), MAX_SHARDS)
+def _names(url: str, prefix: str, wanted: int) -> list[str]:
+    """Never fewer than an earlier run had, or the rows of the others would be done again."""
+    while wanted < MAX_SHARDS and _last(url, f"{prefix}{wanted}"):
+        wanted += 1
+    return [f"{prefix}{number}" for number in range(wanted)]

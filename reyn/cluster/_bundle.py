@@ -28,9 +28,9 @@ class Bundle(Struct, frozen=True):
     model: str
     model_given: bool  # a function stands in for it
     store_url: str  # with its variables unexpanded
-    files: dict[str, bytes]  # what only people write: settings, skills and capability profiles
+    files: dict[str, bytes]  # what only people write: settings, skills and a pattern's capability profiles
     offered: list[AnyDefinition]  # what the fleet writes too, so that its log may know better
-    shares: int = 1  # how many fleets divide the caps between them
+    ration: dict[str, float] = {}  # a shard's part of each cap
 
     @property
     def digest(self) -> str:
@@ -41,15 +41,10 @@ class Bundle(Struct, frozen=True):
             put(root / path, data)
 
     def rationed(self, config: Config) -> Config:
-        budgets = dict(config.rules.budgets)
-        for name in shared_caps(config):
-            budgets[name] = replace(budgets[name], hard_limit=budgets[name].hard_limit / self.shares)
-        return replace(config, rules=replace(config.rules, budgets=budgets))
-
-
-def shared_caps(config: Config) -> list[str]:
-    """A chain stays in one fleet, so only its caps need no dividing."""
-    return [name for name in config.rules.budgets if not name.startswith("per_chain_")]
+        parts = {
+            name: replace(config.rules.budgets[name], hard_limit=part) for name, part in self.ration.items()
+        }
+        return replace(config, rules=replace(config.rules, budgets=config.rules.budgets | parts))
 
 
 def put(file: Path, data: bytes) -> None:

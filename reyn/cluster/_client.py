@@ -34,7 +34,7 @@ async def open_async_fleet(
     It is restarted if the project's files differ from those it runs, and goes on after it is closed here.
     `ray_options` are options of the actor, such as `resources`; they apply when it is started.
     """
-    async with reach(find_project(project), name, address, model, ray_options or {}) as fleet:
+    async with reach(find_project(project), name, address, model, ray_options or {}, {}) as fleet:
         yield fleet
 
 
@@ -45,7 +45,7 @@ async def reach(
     address: str,
     model: str | Model | None,
     ray_options: Mapping[str, Any],
-    shares: int = 1,
+    ration: dict[str, float],
 ) -> AsyncIterator[AsyncFleet]:
     config = load_config(root, model if isinstance(model, str) else None)
     require_store(config)
@@ -57,7 +57,7 @@ async def reach(
     await asyncio.to_thread(_link.join, address)
     with ExitStack() as stack:
         link = stack.enter_context(closing(_link.Link(name)))
-        await link.deploy(replace(bundle, shares=shares), edits, given, ray_options)
+        await link.deploy(replace(bundle, ration=ration), edits, given, ray_options)
         if own:
             await asyncio.to_thread(_source.catch_up, root)
         else:  # history is read from the log that the reyn.yaml in `fleet.root` names

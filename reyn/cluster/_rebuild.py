@@ -12,19 +12,26 @@ from reyn.core.rules import RULES
 from reyn.core.view import AnyDefinition
 from reyn.effects.ops import apply_change, file_hash
 from reyn.project.mirror import Mirror
-from reyn.project.sources import Sources, write_definition
+from reyn.project.sources import Sources, path_of, write_definition
+
+_PROFILES = "capability_profile/"
 
 
 def rebuild(root: Path, log: Log, bundle: Bundle) -> None:
     """`root` holds the unpacked bundle. Afterwards a host finds no edits there but the bundle's own."""
-    changes, latest, taken = Changes(), dict[str, str | None](), dict[str, AnyDefinition]()
+    changes, latest, taken = Changes(), dict[str, str | None](), dict[str, AnyDefinition | None]()
     for step in read_steps(RULES, log, [range(1, log.last + 1)]):
         latest |= {change.path: change.after for change in changes.of(step)}
         for event in step.events:
             if type(event) is ev.DefinitionChanged and event.edited:
                 taken[event.definition.key] = event.definition
+            elif type(event) is ev.DefinitionRemoved and event.key.startswith(_PROFILES):
+                taken[event.key] = None
     # First, because only a folder without .reyn/agents is taken for a new home.
     Sources(root, lambda line: None).restore(load(RULES, log).view)
+    for key, latest_edit in taken.items():  # from any branch, since a rewind leaves these files alone
+        if key.startswith(_PROFILES) and path_of(key) not in bundle.files:
+            write_definition(root, key, latest_edit)
     for definition in bundle.offered:
         # What has been taken in once must not undo, at every restart, what the fleet has done since.
         if taken.get(definition.key) != definition:

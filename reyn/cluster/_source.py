@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from reyn.api.fleet import to_stderr
 from reyn.core.definitions import DEFAULT_AGENT, Note, Profile, Topology
 from reyn.core.inputs import Import
 from reyn.core.organisation import MIRRORED, definitions
@@ -20,10 +21,9 @@ from reyn.project.sources import Sources
 def read(root: Path, *, own: bool) -> tuple[list[AnyDefinition], Import]:
     """The definitions for the bundle, and the edits that are handed over once."""
     with _alone(root):
-        view, edits = present_and_edits(root)
-    profiles: list[AnyDefinition] = [*view.capability_profiles.values()]
-    if own:
-        return profiles, edits
+        view, edits = present_and_edits(root, warn=lambda line: to_stderr(f"warning: {line}"))
+    if own:  # a bundle is unpacked at every restart, which would undo what was edited since
+        return [], edits
     behind = unportable(view)
     if DEFAULT_AGENT in behind:  # every fleet has it
         raise UsageError(
@@ -31,7 +31,7 @@ def read(root: Path, *, own: bool) -> tuple[list[AnyDefinition], Import]:
             f"name the capability profile in its profile.yaml, then `reyn agent unbind {DEFAULT_AGENT}`"
         )
     offered = [d for d in definitions(view) if d.key.startswith(MIRRORED) and behind.isdisjoint(_agents(d))]
-    return profiles + offered, Import(())
+    return [*view.capability_profiles.values(), *offered], Import(())
 
 
 def catch_up(root: Path) -> None:

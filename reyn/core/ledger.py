@@ -37,6 +37,16 @@ def price(spec: ModelSpec, input_tokens: int, output_tokens: int) -> float | Non
     return input_tokens * spec.input_usd_per_token + output_tokens * spec.output_usd_per_token
 
 
+def committed(view: Registry, cap: str, agent: str, ts: int) -> float:
+    """What is spent or held, at that time, under a per-agent, daily or monthly cap."""
+    day, month = _periods(ts // DAY_MS)
+    money = cap.endswith("_cost_usd")
+    own = view.agents[agent].accounts[-1] if agent in view.agents else ""
+    account = {"per": own, "daily": day, "monthly": month}[cap.partition("_")[0]]
+    held = sum(h.usd if money else h.tokens for h in view.kept.holds.values() if account in h.accounts)
+    return (view.kept.usd if money else view.kept.tokens).get(account, 0) + held
+
+
 def _caps(ctx: Ctx, task: Task) -> Iterator[_Cap]:
     view = ctx.view
     day, month = _periods(ctx.ts // DAY_MS)

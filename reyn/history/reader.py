@@ -1,6 +1,6 @@
 """A project's log, opened to read. It takes no lock and writes nothing, so it works beside a running chat."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -66,8 +66,14 @@ def present(root: Path, *, skills: bool = False, remember: bool = False) -> Regi
     return present_and_edits(root, skills=skills, remember=remember)[0]
 
 
-def present_and_edits(root: Path, *, skills: bool = False, remember: bool = False) -> tuple[Registry, Import]:
-    sources = Sources(root, lambda line: None)
+def present_and_edits(
+    root: Path,
+    *,
+    skills: bool = False,
+    remember: bool = False,
+    warn: Callable[[str], None] = lambda line: None,
+) -> tuple[Registry, Import]:
+    sources = Sources(root, warn)
     with reading(root) as log:
         world = world_at(log)
         world.view.kept.unwritten |= Mirror(root, log).overdue(sources, world.view)

@@ -88,6 +88,11 @@ class Mirror:
                 if files[key] is not None:
                     raise _conflict(key)
                 stale.add(key)  # deleting it is the way out of a conflict
+            elif not base and now and files[key]:
+                sources.warn(
+                    f"{path_of(key)} replaces the log's version; this folder has not been opened "
+                    "before, so check that the file is not out of date"
+                )
         # In reverse, an agent's notes go before its folder does.
         return {key: Write(0, [files[key]], lookup(view, key)) for key in sorted(stale, reverse=True)}
 

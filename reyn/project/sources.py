@@ -88,7 +88,7 @@ class Sources:
     """Parsed files are remembered by signature, on disk too: the parsers are slow to import."""
 
     def __init__(self, root: Path, warn: Callable[[str], None]) -> None:
-        self.root, self._prefix, self._warn = root, f"{root}/", warn
+        self.root, self._prefix, self.warn = root, f"{root}/", warn
         self._parsed: _Parsed = {}
         self.parses = 0  # since the cache was read
         self._warned: set[str] = set()
@@ -228,7 +228,7 @@ class Sources:
         if not quiet:
             for notice in notices:
                 if notice not in self._warned:
-                    self._warn(notice)
+                    self.warn(notice)
             self._warned = set(notices)
         changed = tuple(value for key, value in found.items() if value and value != lookup(view, key))
         keys = (definition.key for definition in definitions(view) if getattr(definition, "listed", True))

@@ -101,6 +101,20 @@ def test_a_profile_is_taken_in_when_it_is_edited_and_not_again(source, move):
     assert not (move() / profile).exists()
 
 
+def test_a_restart_does_not_undo_a_later_edit_of_a_capability_profile(tmp_path, source):
+    path = ".reyn/capability_profiles/narrow.yaml"
+    write(project(logged := tmp_path / "logged"), path, {"tool_deny": ["exec"]})
+    Fleet.open(logged, model=ScriptedModel({})).close()
+    bundle = pack(source, load_config(source), "fleet", read(logged, own=True)[0])
+    write(logged, path, {"tool_deny": ["exec", "write_file"]})
+    Fleet.open(logged, model=ScriptedModel({})).close()
+    prepare(home := tmp_path / "home")
+    bundle.unpack(home)
+    with DyingLog(logged / ".reyn", -1) as log:
+        rebuild(home, log, bundle)
+    assert "write_file" in (home / path).read_text()
+
+
 def test_files_come_back_as_they_last_were_also_after_a_rewind(logged, move):
     move(ask, put("workspace/a.txt", "one"), put("b.txt", "two"), "done")
     middle = events(logged)[-1]["seq"]

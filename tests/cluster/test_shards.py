@@ -60,7 +60,9 @@ def test_files_come_back_and_each_row_can_be_traced(root, capsys):
     assert "has no fleet 'typo'" in reyn(root, "events", "--fleet", "typo").stderr
 
 
-def test_shards_divide_a_cap_and_a_larger_cluster_does_not_renew_it(root, store, capsys):
+@pytest.mark.parametrize("name", ["per_agent_tokens", "monthly_tokens"])
+@pytest.mark.parametrize("uncapped_rows", [0, 20, 34])
+def test_shards_divide_what_is_left_of_a_cap(root, store, capsys, name, uncapped_rows):
     cap, calls = 30_000, []
 
     def finish(body):
@@ -69,16 +71,19 @@ def test_shards_divide_a_cap_and_a_larger_cluster_does_not_renew_it(root, store,
 
     with ModelServer(finish) as server:
         models = {"m": {"model": "openai/m", "api_base": server.url}}
-        cost = {"per_agent_tokens": {"hard_limit": cap}, "per_chain_tokens": {"hard_limit": 5000}}
-        project(root, model="m", models=models, store=store, cost=cost, permissions={"file.write": "allow"})
+        config = {"model": "m", "models": models, "store": store, "permissions": {"file.write": "allow"}}
+        if uncapped_rows:
+            write_rows(project(root, **config) / "in.jsonl", [f"free {n}" for n in range(uncapped_rows)])
+            run(root, shards=1)
+        project(root, **config, cost={name: {"hard_limit": cap}, "per_chain_tokens": {"hard_limit": 5000}})
         write_rows(root / "in.jsonl", [f"row {number}" for number in range(60)])
         assert run(root).failed
-        assert "each of the 2 shards gets an equal part of cost.per_agent_tokens\n" in capsys.readouterr().err
-        assert cap / 2 < 1000 * len(calls) <= cap
+        assert f"2 shards divide cost.{name};" in capsys.readouterr().err
+        assert len(calls) > 22
         write_rows(root / "in.jsonl", [f"other {number}" for number in range(60)])
         run(root, shards=4)
-        assert 1000 * len(calls) <= cap
-    assert all("cost.per_agent_tokens" in row["error"] for row in read_rows(root / "out.jsonl"))
+        assert len(calls) <= max(cap / 1000, uncapped_rows)
+    assert all(f"cost.{name}" in row["error"] for row in read_rows(root / "out.jsonl"))
 
 
 @pytest.mark.parametrize("agent", ["w", "default"])

@@ -131,12 +131,13 @@ def test_an_edit_does_not_revive_a_spawned_agent_without_its_parent(here, there,
         opened(here)
 
 
-def test_a_new_checkout_may_go_back_to_an_earlier_version(tmp_path, store):
+def test_a_new_checkout_may_go_back_to_an_earlier_version(tmp_path, store, capsys):
     for number, role in enumerate(("First.", "Second.", "First.")):
         root = project(tmp_path / str(number), store=store)
         write(root, LEAD, {"role": role})
         opened(root).close()
         assert History(root).state()["agents"]["lead"]["role"] == role
+        assert capsys.readouterr().err.count(f"warning: {LEAD} replaces the log's version") == bool(number)
 
 
 def test_a_topology_may_name_an_agent_that_was_made_elsewhere(here, there):
