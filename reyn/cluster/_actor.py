@@ -21,7 +21,6 @@ from reyn.cluster._rebuild import rebuild
 from reyn.core.inputs import Import
 from reyn.core.ports import Model
 from reyn.errors import ReynError, StoreError
-from reyn.project.config import load_config
 from reyn.project.endpoints import expand
 from reyn.project.location import prepare
 from reyn.project.sources import write_definition
@@ -123,7 +122,7 @@ class FleetActor:
         self._root = root = Path(tempfile.mkdtemp(prefix="reyn-fleet-")).resolve()
         prepare(root)
         self._bundle.unpack(root)
-        config = self._bundle.rationed(load_config(root, self._bundle.model))
+        config = self._bundle.config(root)
         log = PostgresLog(expand(require_store(config)), config.store_fleet, take_over=True)
         try:
             rebuild(root, log, self._bundle)

@@ -14,7 +14,7 @@ from reyn.core.organisation import MIRRORED
 from reyn.core.view import AnyDefinition
 from reyn.errors import UsageError
 from reyn.project import formats
-from reyn.project.config import CONFIG_FILE, Config
+from reyn.project.config import CONFIG_FILE, Config, load_config
 from reyn.project.skills.lookup import PROJECT_FOLDERS
 from reyn.project.sources import path_of
 
@@ -40,11 +40,12 @@ class Bundle(Struct, frozen=True):
         for path, data in self.files.items():
             put(root / path, data)
 
-    def rationed(self, config: Config) -> Config:
-        parts = {
-            name: replace(config.rules.budgets[name], hard_limit=part) for name, part in self.ration.items()
-        }
-        return replace(config, rules=replace(config.rules, budgets=config.rules.budgets | parts))
+    def config(self, root: Path) -> Config:
+        """For the node where this has been unpacked at `root`."""
+        config = load_config(root, self.model)
+        budgets = config.rules.budgets
+        parts = {name: replace(budgets[name], hard_limit=part) for name, part in self.ration.items()}
+        return replace(config, rules=replace(config.rules, budgets=budgets | parts, on_node=True))
 
 
 def put(file: Path, data: bytes) -> None:

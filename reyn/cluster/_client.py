@@ -52,7 +52,7 @@ async def reach(
     own = name in (None, expand(config.store_fleet))
     name = expand(config.store_fleet) if name is None else name
     given = None if isinstance(model, str) else model
-    definitions, edits = await asyncio.to_thread(_source.read, root, own=own)
+    definitions, edits = await asyncio.to_thread(_source.read, root, None if own else name)
     bundle = await asyncio.to_thread(pack, root, config, name, definitions, model_given=given is not None)
     await asyncio.to_thread(_link.join, address)
     with ExitStack() as stack:

@@ -7,11 +7,14 @@ from eventstore import Log
 from reyn.cluster._bundle import Bundle
 from reyn.cluster._files import Changes
 from reyn.core import events as ev
+from reyn.core.definitions import Settings
+from reyn.core.paths import within
 from reyn.core.ports import FileChange
 from reyn.core.rules import RULES
 from reyn.core.view import AnyDefinition
 from reyn.effects.ops import apply_change, file_hash
 from reyn.project.mirror import Mirror
+from reyn.project.skills.lookup import PROJECT_FOLDERS
 from reyn.project.sources import Sources, path_of, write_definition
 
 _PROFILES = "capability_profile/"
@@ -20,10 +23,17 @@ _PROFILES = "capability_profile/"
 def rebuild(root: Path, log: Log, bundle: Bundle) -> None:
     """`root` holds the unpacked bundle. Afterwards a host finds no edits there but the bundle's own."""
     changes, latest, taken = Changes(), dict[str, str | None](), dict[str, AnyDefinition | None]()
+    on_node = False
     for step in read_steps(RULES, log, [range(1, log.last + 1)]):
-        latest |= {change.path: change.after for change in changes.of(step)}
+        for change in changes.of(step):
+            latest[change.path] = change.after
+            if not on_node and _in_skills(change.path):  # the folder has it, unless a person has undone it
+                latest.pop(change.path)
+                changes.versions.pop(change.path)
         for event in step.events:
-            if type(event) is ev.DefinitionChanged and event.edited:
+            if type(event) is ev.DefinitionChanged and type(event.definition) is Settings:
+                on_node = event.definition.on_node
+            elif type(event) is ev.DefinitionChanged and event.edited:
                 taken[event.definition.key] = event.definition
             elif type(event) is ev.DefinitionRemoved and event.key.startswith(_PROFILES):
                 taken[event.key] = None
@@ -38,6 +48,11 @@ def rebuild(root: Path, log: Log, bundle: Bundle) -> None:
             write_definition(root, definition.key, definition)
     for path, content in latest.items():
         shipped = file_hash(root, path)
-        if shipped is None or shipped in changes.versions[path]:  # any other is a person's edit
+        unsent = shipped is None and not _in_skills(path)
+        if unsent or shipped in changes.versions[path]:  # any other is a person's edit
             apply_change(root, log, FileChange(path, shipped, content))
     Mirror(root, log).advance(log.last)
+
+
+def _in_skills(path: str) -> bool:
+    return any(within(path, folder) for folder in PROJECT_FOLDERS)

@@ -18,20 +18,35 @@ from reyn.project.mirror import Mirror
 from reyn.project.sources import Sources
 
 
-def read(root: Path, *, own: bool) -> tuple[list[AnyDefinition], Import]:
-    """The definitions for the bundle, and the edits that are handed over once."""
+def read(root: Path, other: str | None) -> tuple[list[AnyDefinition], Import]:
+    """The definitions for the bundle, and the edits that are handed over once.
+
+    `other` names the fleet, if it is not the project's own.
+    """
     with _alone(root):
         view, edits = present_and_edits(root, warn=lambda line: to_stderr(f"warning: {line}"))
-    if own:  # a bundle is unpacked at every restart, which would undo what was edited since
+    if other is None:  # a bundle is unpacked at every restart, which would undo what was edited since
         return [], edits
     behind = unportable(view)
-    if DEFAULT_AGENT in behind:  # every fleet has it
-        raise UsageError(
-            f"a new fleet would not restrict {DEFAULT_AGENT} as this project's log does; "
-            f"name the capability profile in its profile.yaml, then `reyn agent unbind {DEFAULT_AGENT}`"
+    if yours := {name for name in behind if not view.agents[name].parent}:
+        if outdated := yours & _copies(root, other):
+            raise UsageError(
+                f"the fleet {other} would not restrict {', '.join(sorted(outdated))} as this project's log "
+                "does; take spawned agents out of your topologies, and where a binding has outlived its "
+                "topology, name the capability profile in profile.yaml and run `reyn agent unbind NAME`"
+            )
+        to_stderr(
+            f"warning: {other} gets no {', '.join(sorted(yours))}: only this project's log restricts them"
         )
     offered = [d for d in definitions(view) if d.key.startswith(MIRRORED) and behind.isdisjoint(_agents(d))]
     return [*view.capability_profiles.values(), *offered], Import(())
+
+
+def _copies(root: Path, fleet: str) -> set[str]:
+    """The agents that it has from the pattern. Every fleet has the default one."""
+    with suppress(UsageError), reading(root, fleet) as log:  # a new fleet has no log
+        return {DEFAULT_AGENT, *(name for name, a in world_at(log).view.agents.items() if not a.parent)}
+    return {DEFAULT_AGENT}
 
 
 def catch_up(root: Path) -> None:
@@ -52,7 +67,8 @@ def _alone(root: Path) -> Iterator[None]:
 def unportable(view: Registry) -> set[str]:
     """The agents that files alone would not restrict as this log does.
 
-    Those were spawned, or are bound by a topology that is gone or that holds such an agent.
+    Those were spawned, are bound by a topology that is gone, or are bound or confined by one that holds
+    such an agent.
     """
     pending = [
         name
@@ -65,9 +81,10 @@ def unportable(view: Registry) -> set[str]:
     found, topologies = set(pending), dict(view.topologies)
     while pending:
         for name in topologies.keys() & view.agents[pending.pop()].topologies:
-            bound = topologies.pop(name).profiles.keys() - found
-            found |= bound
-            pending += bound
+            wired = topologies.pop(name)
+            held = set(wired.profiles if name in view.made_by else wired.members) - found
+            found |= held
+            pending += held
     return found
 
 

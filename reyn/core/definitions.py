@@ -170,6 +170,7 @@ class Settings(Definition, frozen=True, tag="settings"):
     budgets: dict[str, Budget] = {}  # by the names in BUDGETS
     permissions: dict[str, Policy] = {}  # by the names in POLICIES; absent means "ask"
     wording: int = 0  # which wording of the prompts the writing release used
+    on_node: bool = False  # the fleet runs on Ray, so what its ops write is not in the project's folder
 
     @property
     def key(self) -> str:

@@ -73,18 +73,26 @@ class Mirror:
         stale = {key for key, file in files.items() if file == lookup(then, key)}
         stale |= {key for key, write in then.kept.unwritten.items() if files.get(key, ...) in write.known}
         spawned: set[str] = set()
+        passed: set[str] = set()  # the file is a version that the fleet itself has made since
         imported: Files = {}
         for key, said, event in self._history(base or 0, files):
             if type(event) is ev.AgentSpawned:
                 spawned.add(key)
-            if not base and type(event) is ev.DefinitionChanged and event.edited:
-                imported[key] = said  # in a new checkout, going back to an earlier one is an edit
+            if type(event) is ev.DefinitionChanged and event.edited:
+                imported[key] = said  # only the last: going back to an earlier one is an edit
             elif files[key] == said:
-                stale.add(key)
-        stale |= {key for key, said in imported.items() if files[key] == said}
+                passed.add(key)
+        handed = {key for key, said in imported.items() if files[key] == said}
+        if base:  # the record lags after a crash, so a passed version may be an edit or a leftover
+            stale |= {key for key, write in view.kept.unwritten.items() if files.get(key, ...) in write.known}
+            for key in sorted(handed - stale):
+                sources.warn(
+                    f"{path_of(key)} is replaced: the log took this version in, and has changed it since"
+                )
+        stale |= handed if base else handed | passed
         for key in files.keys() - stale:
             now = lookup(view, key)
-            if (base and now != lookup(then, key)) or (key in spawned and now is None):
+            if key in passed or (base and now != lookup(then, key)) or (key in spawned and now is None):
                 if files[key] is not None:
                     raise _conflict(key)
                 stale.add(key)  # deleting it is the way out of a conflict

@@ -48,7 +48,7 @@ def move(tmp_path, source, logged):
         prepare(home)
         bundle.unpack(home)
         rebuild(home, log, bundle)
-        host = await host_of(home, load_config(home), log, ScriptedModel({"lead": turns}), print)
+        host = await host_of(home, bundle.config(home), log, ScriptedModel({"lead": turns}), print)
         try:
             if story:
                 await story(AsyncFleet(home, host))
@@ -105,7 +105,7 @@ def test_a_restart_does_not_undo_a_later_edit_of_a_capability_profile(tmp_path, 
     path = ".reyn/capability_profiles/narrow.yaml"
     write(project(logged := tmp_path / "logged"), path, {"tool_deny": ["exec"]})
     Fleet.open(logged, model=ScriptedModel({})).close()
-    bundle = pack(source, load_config(source), "fleet", read(logged, own=True)[0])
+    bundle = pack(source, load_config(source), "fleet", read(logged, None)[0])
     write(logged, path, {"tool_deny": ["exec", "write_file"]})
     Fleet.open(logged, model=ScriptedModel({})).close()
     prepare(home := tmp_path / "home")
@@ -145,6 +145,35 @@ def test_an_agents_edit_of_a_shipped_file_lasts_until_a_person_edits_it(source, 
     assert texts(move()) == {"notes.txt": "the agent's"}
     write(source, "skills/notes.txt", "the person's")
     assert texts(move()) == {"notes.txt": "the person's"}
+    (source / "skills/notes.txt").unlink()
+    assert texts(move()) == {}
+
+
+def test_a_skills_file_that_an_agent_made_on_a_node_outlasts_moves_and_rewinds(logged, move):
+    move(ask, put("skills/notes.txt", "one"), "done")
+    middle = events(logged)[-1]["seq"]
+    Fleet.open(project(logged), model=ScriptedModel({})).close()
+    move(ask, put("skills/notes.txt", "two"), "done")
+    assert texts(move()) == {"notes.txt": "two"}
+    move(lambda fleet: fleet.rewind(middle))
+    assert texts(move()) == {"notes.txt": "one"}
+
+
+def test_what_an_agent_did_to_skills_in_the_folder_can_be_undone_there(source, logged, move):
+    for root in (source, logged):
+        write(root, "skills/reverted.txt", "narrow")
+    move()
+    turns = [
+        put("skills/reverted.txt", "wide"),
+        put("skills/deleted.txt", "new"),
+        put("a.txt", "data"),
+        "done",
+    ]
+    project(logged, "lead", permissions={"file.write": "allow"})
+    with Fleet.open(logged, model=ScriptedModel({"lead": turns})) as fleet:
+        ask(fleet)
+    assert texts(logged) == {"reverted.txt": "wide", "deleted.txt": "new", "a.txt": "data"}
+    assert texts(move()) == {"reverted.txt": "narrow", "a.txt": "data"}
 
 
 def test_a_new_fleet_gets_no_agent_that_only_the_log_restricts(tmp_path):
@@ -156,8 +185,18 @@ def test_a_new_fleet_gets_no_agent_that_only_the_log_restricts(tmp_path):
     for name, other in (("bound", "kid"), ("free", "lead")):
         wired = {"kind": "network", "members": [name, other], "profiles": {name: "read_only"}}
         write(root, f".reyn/topologies/{name}.yaml", wired)
-    sent = {definition.key for definition in read(root, own=False)[0]} - {"agent/default"}
+    sent = {definition.key for definition in read(root, "other")[0]} - {"agent/default"}
     assert sent == {"agent/lead", "agent/free", "topology/free"}
+
+
+def test_nor_one_that_is_confined_by_a_topology_which_stays_behind(tmp_path, capsys):
+    root = project(tmp_path, "lead", "intern", "admin")
+    with Fleet.open(root, model=ScriptedModel({"lead": [tool("spawn_agent", name="kid"), "done"]})) as fleet:
+        fleet.ask("lead", "go")
+        fleet.create_topology("desk", "network", ["intern", "kid"])
+    sent = {definition.key for definition in read(root, "other")[0]} - {"agent/default"}
+    assert sent == {"agent/lead", "agent/admin"}
+    assert "intern" in capsys.readouterr().err
 
 
 def test_a_bundle_keeps_settings_as_typed_and_leaves_other_files_behind(source, tmp_path):

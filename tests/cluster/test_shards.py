@@ -6,7 +6,8 @@ import json
 import pytest
 
 from reyn import Fleet, UsageError, cluster
-from reyn.testing import ScriptedModel, phase_output
+from reyn.cluster._ration import rations
+from reyn.testing import ScriptedModel, phase_output, tool
 from tests.support.batches import read_rows, row_text, write_rows
 from tests.support.model_server import Answer, ModelServer
 from tests.support.team import project, reyn, write
@@ -95,6 +96,39 @@ def test_a_binding_that_outlived_its_topology_is_not_shed_on_a_shard(root, agent
     with pytest.raises(UsageError, match="restrict"):
         run(root, agent=agent)
     assert not (root / "out").exists()
+
+
+def test_a_fleet_is_not_opened_with_an_old_copy_of_an_agent_that_now_stays_behind(root):
+    run(root, shards=1, agent="w")
+    desk = {"kind": "network", "members": ["w", "x"], "profiles": {"w": "read_only"}}
+    write(root, ".reyn/topologies/desk.yaml", desk)
+    with Fleet.open(root, model=ScriptedModel({})) as fleet:
+        fleet.remove_topology("desk")
+    name = read_rows(root / "out.jsonl")[0]["fleet"]
+    with pytest.raises(UsageError, match="would not restrict w "):
+        cluster.open_fleet(root, name=name)
+    assert reyn(root, "agent", "unbind", "w").returncode == 0
+    with cluster.open_fleet(root, name=name) as fleet:
+        assert "w" in fleet.history.agents()
+    cluster.stop_fleet(name)
+
+
+def test_a_cap_is_divided_for_the_agent_of_cut_off_rows_too(tmp_path, database, store):
+    names, cap = [f"{store['fleet']}/{n}" for n in range(2)], 100_000
+    first, second = (project(tmp_path / n, "w", "x", store=store | {"fleet": n}) for n in names)
+    with Fleet.open(first, model=ScriptedModel({"w": ["word " * 10_000]})) as fleet:
+        fleet.ask("w", "go")
+    with Fleet.open(second, model=ScriptedModel({"w": [tool("write_file", path="a", content="")]})) as fleet:
+        fleet.send("w", "go")  # stays open, since the write needs approval
+
+    def parts(agent):
+        return [
+            part["per_agent_tokens"]
+            for part in rations(database.url, names, {"per_agent_tokens": cap}, agent)
+        ]
+
+    assert parts("w")[1] < cap / 2
+    assert parts("x") == [cap / 2, parts("w")[1]]
 
 
 def test_a_caller_with_another_database_than_the_nodes_is_refused(root, database, monkeypatch):

@@ -95,6 +95,44 @@ def test_going_back_to_an_earlier_version_is_an_edit(here):
     assert History(here).state()["agents"]["lead"]["role"] == "Second."
 
 
+def test_an_edit_counts_though_another_folder_made_and_undid_the_same(here, there):
+    narrow = {"role": "Leads.", "capability_profile": "read_only"}
+    opened(there).close()
+    original = (there / LEAD).read_text()
+    for version in (narrow, original):
+        write(there, LEAD, version)
+        opened(there).close()
+    write(here, LEAD, narrow)
+    opened(here).close()
+    assert "read_only" in (here / LEAD).read_text()
+
+
+def test_an_edit_that_equals_a_version_which_the_fleet_passed_through_is_not_overwritten(here, there):
+    path = ".reyn/topologies/desk.yaml"
+    write(here, path, {"kind": "network", "members": ["lead", "old"]})
+    opened(here).close()
+    with opened(there) as fleet:
+        fleet.remove_member("desk", "old")
+        fleet.add_member("desk", "old")
+    write(here, path, {"kind": "network", "members": ["lead"]})
+    with pytest.raises(FileError, match=r"desk\.yaml: it was edited here while"):
+        opened(here)
+    assert "old" not in (here / path).read_text()
+
+
+def test_an_edit_that_was_handed_over_before_a_crash_is_not_made_twice(here, there, capsys):
+    path, record = ".reyn/topologies/desk.yaml", here / ".reyn/mirrored"
+    before = record.read_bytes()
+    write(here, path, {"kind": "network", "members": ["lead", "old"]})
+    opened(here).close()
+    record.write_bytes(before)
+    with opened(there) as fleet:
+        fleet.remove_member("desk", "old")
+    opened(here).close()
+    assert "old" not in (here / path).read_text()
+    assert f"warning: {path} is replaced" in capsys.readouterr().err
+
+
 def test_a_spawned_agent_that_was_undone_elsewhere_does_not_come_back(here, there):
     start = events(here)[-1]["seq"]
     reorganise(here)
