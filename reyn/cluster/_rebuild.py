@@ -26,10 +26,11 @@ def rebuild(root: Path, log: Log, bundle: Bundle) -> None:
     on_node = False
     for step in read_steps(RULES, log, [range(1, log.last + 1)]):
         for change in changes.of(step):
-            latest[change.path] = change.after
-            if not on_node and _in_skills(change.path):  # the folder has it, unless a person has undone it
-                latest.pop(change.path)
-                changes.versions.pop(change.path)
+            if on_node or not _in_skills(change.path):
+                latest[change.path] = change.after
+            else:  # the project's folder has it, unless a person has undone it
+                latest.pop(change.path, None)
+                del changes.versions[change.path]
         for event in step.events:
             if type(event) is ev.DefinitionChanged and type(event.definition) is Settings:
                 on_node = event.definition.on_node
