@@ -33,6 +33,7 @@ Record = dict[str, Any]
 
 EPOCH_SECONDS = 946_684_800  # 2000-01-01, when every virtual run begins
 _UNBOUNDED_WINDOW = 10**9
+_LIMITS = [name for name in Settings.__struct_fields__ if name not in ("wording", "on_node")]  # a host's own
 
 
 class _Virtual(Outside):
@@ -110,8 +111,8 @@ class Team:
             strangers = sorted(set(wired.members) - {DEFAULT_AGENT, *self.agents})
             if problem := topology.problem(wired) or (strangers and f"{strangers[0]} is not an agent"):
                 raise UsageError(f"topology {wired.name}: {problem}")
-        if unknown := limits.keys() - Settings.__struct_fields__:
-            raise UsageError(f"there is no limit {min(unknown)}; see {', '.join(Settings.__struct_fields__)}")
+        if unknown := limits.keys() - _LIMITS:
+            raise UsageError(f"there is no limit {min(unknown)}; see {', '.join(_LIMITS)}")
         try:
             settings = convert(limits, Settings)
         except ValidationError as error:
@@ -138,7 +139,7 @@ class Team:
         if not profiles:
             raise UsageError(f"{root} has no agents; name the folder that holds .reyn/agents")
         settings = load_config(root).settings(profile.model for profile in profiles if profile.model)
-        own = {name: getattr(settings, name) for name in Settings.__struct_fields__}
+        own = {name: getattr(settings, name) for name in _LIMITS}
         team = cls(profiles, [wired for wired in found if isinstance(wired, Topology)], **own | limits)
         team.definitions, team._limits = found, limits
         return team

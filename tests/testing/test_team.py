@@ -83,6 +83,7 @@ def test_a_fault_in_starting_work_reaches_whoever_waits(monkeypatch):
         (lambda: Team(["a"], [Topology("t", "network", ("a", "b"))]), "b is not an agent"),
         (lambda: Team(["a"], [Topology("t", "team", ("a",))]), "needs a leader"),
         (lambda: Team(["a"], max_hops=2), "no limit max_hops"),
+        (lambda: Team(["a"], on_node=True), "no limit on_node"),
         (lambda: Team(["a"], max_agent_hops="2"), "wrong type"),
         (lambda: Team.load(MANUAL.parent), "has no agents"),
     ],
