@@ -2,6 +2,7 @@ import asyncio
 import fcntl
 import json
 import shutil
+from contextlib import asynccontextmanager
 
 import pytest
 from click.testing import CliRunner
@@ -134,6 +135,23 @@ def test_a_batch_killed_twice_does_each_row_once(root, commits):
 
     run_until_killed(root, echoing(), nothing_is_left_to_show)
     assert_sound(root)
+
+
+def test_a_cut_off_row_that_ends_as_its_fleet_opens_is_not_counted_as_reused(root):
+    assert run_until_killed(root, echoing(), story(root, concurrency=2), 8)
+    ended = len(events(root, "skill_completed"))
+    assert 0 < ended < len(events(root, "skill_started"))
+
+    @asynccontextmanager
+    async def opening():
+        await asyncio.sleep(0.002)  # the log's times are whole milliseconds
+        async with AsyncFleet.open(root, model=echoing()) as fleet:
+            for chain_id in await fleet.resume():
+                await fleet.wait(chain_id)
+            yield [fleet]
+
+    report = asyncio.run(batch.run_batch(root, opening(), "summarize", root / "in.jsonl", root / "out.jsonl"))
+    assert (report.reused, report.written) == (ended, len(ROWS))
 
 
 def test_running_again_reads_the_log_as_often_for_many_rows_as_for_few(tmp_path, monkeypatch):
