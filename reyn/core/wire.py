@@ -20,6 +20,8 @@ from reyn.core.view import Refusal
 MESSAGE_OVERHEAD_BYTES = 16
 REQUEST_OVERHEAD_BYTES = 400
 
+MAX_CALLS = 1000  # in one reply, in either mode
+
 # A small model that has begun to repeat itself does not stop, so its grammar has to.
 MAX_JSON_ACTIONS = 8
 MAX_LOCAL_ROUNDS = 3  # of actions in one turn
@@ -145,9 +147,11 @@ def decision(spec: ModelSpec, completion: Completion, seq: int) -> tuple[str, tu
         found = _decided(spec, text)
         reply, actions = found.get("reply_text") or "", found.get("actions") or []
         text = reply if isinstance(reply, str) else dumps(reply)
-        calls = tuple(map(_call, actions if isinstance(actions, list) else [actions]))
-        if isinstance(sends := found.get("messages_to_agents"), list):
-            calls += tuple(_delegation(send) for send in sends if isinstance(send, dict))
+        actions = actions if isinstance(actions, list) else [actions]
+        sends = sends if isinstance(sends := found.get("messages_to_agents"), list) else []
+        if len(actions) + len(sends) > MAX_CALLS:  # a server may ignore the schema
+            raise Refusal("broken_decision", f"model {spec.model} listed more than {MAX_CALLS} actions")
+        calls = (*map(_call, actions), *(_delegation(send) for send in sends if isinstance(send, dict)))
         if is_local(spec):
             calls = tuple({(call.name, call.arguments): call for call in calls}.values())
     ids = {call.id for call in calls}

@@ -39,6 +39,19 @@ def test_the_schema_rules_out_an_empty_reply_and_an_endless_list(tmp_path):
     assert not allows(request, decided(reply=""))
 
 
+@pytest.mark.parametrize("key", ["actions", "messages_to_agents"])
+def test_a_decision_that_ignores_the_schema_is_held_to_the_limit_on_calls(tmp_path, key):
+    full, flood = (json.dumps({key: [{}] * n, "reply_text": "x"}) for n in (1000, 1001))
+    fleet, _ = small_model(tmp_path, {"a": [flood, full, decided(reply="hi")]})
+    with fleet:
+        with pytest.raises(ReynError, match="more than 1000 actions"):
+            fleet.ask("a", "go")
+        assert not events(tmp_path, "router_decided")
+        assert fleet.ask("a", "again").text == "hi"
+    assert len(events(tmp_path, "router_decided")) == 1
+    assert_sound(tmp_path)
+
+
 @pytest.mark.parametrize(("names", "rounds"), [("xxxxxx", 2), ("uvwxyz", wire.MAX_LOCAL_ROUNDS)])
 def test_a_model_that_acts_whenever_it_may_is_brought_to_a_reply(tmp_path, names, rounds):
     wanted = iter(names * 2)

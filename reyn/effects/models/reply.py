@@ -7,11 +7,11 @@ from typing import Any
 
 from reyn.core.definitions import MAX_TEXT_BYTES
 from reyn.core.ports import Completion, ModelRequest, ToolCall
+from reyn.core.wire import MAX_CALLS
 from reyn.effects.models import failures
 
 MAX_OPAQUE_BYTES = 16_000_000
 MAX_OPAQUE_DEPTH = 32
-MAX_CALLS = 1000
 BYTES_PER_TOKEN = 3  # low for English, so that an estimate errs towards the budget's safe side
 
 # Every other key is opaque. `annotations` and `audio` are for reading: providers refuse them as input.
